@@ -1,0 +1,1 @@
+"""Options: one flat set of names for the user, grouped by who reads them."""

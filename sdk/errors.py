@@ -1,0 +1,78 @@
+"""Everything the producer raises derives from ProducerError."""
+
+from collections.abc import Mapping
+from enum import StrEnum
+
+
+class ProducerError(Exception):
+    """The producer could not do what was asked."""
+
+
+class InvalidTypeError(ProducerError, TypeError):
+    """An argument or option has the wrong type."""
+
+
+class InvalidValueError(ProducerError, ValueError):
+    """An argument or option has a value that cannot be used."""
+
+
+class UnknownOptionError(InvalidTypeError, InvalidValueError):
+    """An option is misspelt, or is one of Kafka's that Forebay does not have."""
+
+
+class RecordTooLargeError(InvalidValueError):
+    """A record exceeds `max_request_size` or `buffer_memory`."""
+
+
+class ProducerClosedError(ProducerError, ValueError):
+    """The producer is closed, or has not been opened."""
+
+
+class TargetError(ProducerError):
+    """The target cannot be opened or used."""
+
+
+class BufferFullError(ProducerError):
+    """`buffer_memory` is used up, so the record was not accepted."""
+
+
+class WaitTimeoutError(ProducerError, TimeoutError):
+    """A wait ran out of time. Records already accepted are still on their way."""
+
+
+class Outcome(StrEnum):
+    """What became of a record whose delivery did not succeed."""
+
+    NOT_WRITTEN = "not written"
+    MAY_BE_WRITTEN = "may be written"
+    IN_JOURNAL = "kept in the journal for the next writer"
+
+
+class DeliveryError(ProducerError):
+    """An accepted record was not delivered. `outcome` says whether it is safe to send again."""
+
+    def __init__(self, reason: str, outcome: Outcome = Outcome.NOT_WRITTEN) -> None:
+        super().__init__(reason, outcome)
+        self.reason = reason
+        self.outcome = outcome
+
+    def __str__(self) -> str:
+        return f"{self.reason} ({self.outcome})"
+
+
+class DeliveryTimeoutError(DeliveryError):
+    """A record was not delivered within `delivery_timeout_ms`."""
+
+
+class UndeliveredError(ProducerError):
+    """Records failed and nobody looked at their deliveries. `causes` counts them by cause."""
+
+    def __init__(self, causes: Mapping[str, int]) -> None:
+        super().__init__(causes)
+        self.causes = dict(causes)
+        self.count = sum(causes.values())
+
+    def __str__(self) -> str:
+        listed = "; ".join(f"{count} x {cause}" for cause, count in self.causes.items())
+        records = "1 record was" if self.count == 1 else f"{self.count} records were"
+        return f"{records} not delivered: {listed}"

@@ -1,0 +1,1 @@
+"""Carrying sealed batches to a target."""

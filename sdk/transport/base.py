@@ -1,0 +1,155 @@
+"""The contract between the engine and a target.
+
+The engine calls a transport from its one sender thread, except where a method says otherwise.
+
+The engine promises:
+- A queue's batches are submitted in order. After one fails, nothing more is submitted to that
+  queue until all its batches in flight have been answered; the retries then keep their order.
+- Only the engine retries, backs off and enforces `delivery_timeout_ms`.
+- It asks for a route again, with backoff, while the route is unknown, has an unavailable queue
+  with records waiting, or one of its batches has failed.
+
+A transport promises:
+- Every submitted batch comes back in exactly one Delivered or Failed, in bounded time. Its
+  memory is reused after that, so no view of it may be kept.
+- Every `request_route` is answered by a Routed or a RouteFailed. It may also send Routed unasked.
+- One slow or dead broker holds up no other.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from attrs import define, frozen
+
+from ..errors import InvalidValueError
+from ..message import Delay, Half, Message
+from ..receipt import Ack, Receipt
+from ..routing.queue import Queue
+
+if TYPE_CHECKING:
+    from storage_local.journal.writer import Journal
+
+    from ..accumulator.batch import ProducerBatch
+
+
+@frozen(kw_only=True)
+class Limits:
+    """What the engine must know about a target."""
+
+    #: Batches of one queue that may await an answer at once, without risk to their order.
+    in_flight_per_queue: int
+    #: The same for batches with no pinned record, if the target promises them no order.
+    unpinned_in_flight_per_queue: int = 0
+    #: RocketMQ: a queue is part of its broker, and an unpinned batch may be retried on another.
+    #: Kafka: a queue is known by its id, its leader may change, and a batch never moves.
+    queues_belong_to_brokers: bool = False
+    #: False if the transport re-encodes records, so that compressing a batch would be wasted.
+    takes_compressed_batches: bool = True
+    #: True if routes come at once, so send() waits for one. Otherwise records wait in memory.
+    routes_are_local: bool = False
+    #: True if every record must pass `check_message`.
+    checks_messages: bool = False
+
+
+class Shipment(NamedTuple):
+    """Consecutive batches for one queue."""
+
+    topic: str
+    queue: Queue
+    batches: Sequence["ProducerBatch"]
+
+
+@define
+class Delivered:
+    """Consecutive batches of one queue were stored. `ack` numbers their records as one run."""
+
+    batches: Sequence["ProducerBatch"]
+    ack: Ack
+
+
+@define
+class Failed:
+    """An attempt to store batches of one queue failed. `reason` is shown to the user."""
+
+    batches: Sequence["ProducerBatch"]
+    reason: str
+    retriable: bool
+    may_be_written: bool
+    cause: BaseException | None = None
+
+
+@define
+class Routed:
+    """A topic's queues. `send(partition=n)` means `queues[n]`."""
+
+    topic: str
+    queues: Sequence[Queue]
+
+
+@define
+class RouteFailed:
+    """A topic's queues could not be learnt. Unless `retriable`, its waiting records fail now."""
+
+    topic: str
+    reason: str
+    retriable: bool
+    cause: BaseException | None = None
+
+
+Event = Delivered | Failed | Routed | RouteFailed
+
+
+class Transport(ABC):
+    """A target. Its constructor checks what it can, and never waits for a network."""
+
+    limits: Limits
+    #: Where open batches are built, if the target has a directory.
+    journal: "Journal | None" = None
+
+    @abstractmethod
+    def request_route(self, topic: str) -> None:
+        """Start finding out a topic's queues."""
+
+    @abstractmethod
+    def submit(self, shipments: Sequence[Shipment]) -> None:
+        """Start storing batches. Set `batch.on_the_wire` before a byte of one may leave."""
+
+    @abstractmethod
+    def poll(self, timeout: float | None) -> Sequence[Event]:
+        """Do I/O until there are events, `wake` is called or `timeout` seconds have passed.
+
+        It may return early with nothing, and does so for its own timers.
+        """
+
+    @abstractmethod
+    def wake(self) -> None:
+        """End the current or the next `poll`. Any thread; never blocks; harmless after close."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Release everything. Batches still in flight need no answer."""
+
+    @abstractmethod
+    def abandon(self) -> None:
+        """In a forked child: close inherited descriptors without using or unlocking them."""
+
+    @abstractmethod
+    def check_topic(self, topic: str) -> None:
+        """Raise InvalidValueError if the target cannot have this topic. Any thread; no I/O."""
+
+    def check_message(self, message: Message) -> None:  # noqa: B027
+        """Raise InvalidValueError if the target cannot carry this. Any thread; no I/O."""
+
+    def defer(self, message: Message, until: Delay | Half) -> Message:
+        """Return what to send in place of a message that readers must not see yet.
+
+        With `routes_are_local`, `message.partition` is already chosen. Otherwise the returned
+        message travels in a batch of its own. Any thread; no I/O.
+        """
+        feature = "delay_ms" if isinstance(until, Delay) else "a transactional message"
+        raise InvalidValueError(f"this target does not support {feature}")
+
+    def settle(self, half: Half, receipt: Receipt, commit: bool) -> None:
+        """Commit or roll back a delivered half message. Any thread; may block."""
+        raise InvalidValueError("this target does not support a transactional message")

@@ -1,0 +1,1 @@
+"""Forebay's embedded store: an append-only log of Kafka record batches in a directory."""

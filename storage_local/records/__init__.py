@@ -1,0 +1,1 @@
+"""The Kafka record batch, format 2. Nothing here does I/O."""

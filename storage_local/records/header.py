@@ -1,0 +1,103 @@
+"""The 61 bytes that open a batch: read them, check them, write them."""
+
+import struct
+from typing import NamedTuple
+
+from crc32c import crc32c
+
+from ..errors import InvalidBatchError
+
+Bytes = bytes | bytearray | memoryview
+
+MAGIC = 2
+HEADER_SIZE = 61
+LENGTH_END = 12  # `length` counts the bytes that follow it
+MAX_BATCH_SIZE = 256 << 20
+
+CODEC_MASK = 0x07
+LOG_APPEND_TIME = 0x08
+TRANSACTIONAL = 0x10
+CONTROL = 0x20
+
+_HEADER = struct.Struct(">qiibIhiqqqhii")
+_CRC = struct.Struct(">I")
+_MAGIC_AT = 16
+_CRC_AT = 17
+_CRC_COVERS_FROM = 21
+_KEEP_GIL = 0  # hashing a batch takes microseconds; getting the GIL back can take 5 ms
+
+
+class BatchHeader(NamedTuple):
+    base_offset: int
+    length: int
+    leader_epoch: int
+    magic: int
+    crc: int
+    attributes: int
+    last_offset_delta: int
+    base_timestamp: int
+    max_timestamp: int
+    producer_id: int
+    producer_epoch: int
+    base_sequence: int
+    record_count: int
+
+    @property
+    def size(self) -> int:
+        return LENGTH_END + self.length
+
+    @property
+    def last_offset(self) -> int:
+        return self.base_offset + self.last_offset_delta
+
+
+def read_header(data: Bytes, position: int = 0) -> BatchHeader:
+    """Parse the header at `position`, refusing another format or an impossible length."""
+    available = len(data) - position
+    if available > _MAGIC_AT and (magic := data[position + _MAGIC_AT]) != MAGIC:
+        kind = "the older message format" if magic < MAGIC else "unknown format"
+        raise InvalidBatchError(f"{kind} {magic} (magic byte); only format 2 is supported")
+    if available < HEADER_SIZE:
+        raise InvalidBatchError(f"bad length: {available} bytes cannot hold a batch header")
+    header = BatchHeader._make(_HEADER.unpack_from(data, position))
+    if not HEADER_SIZE <= header.size <= MAX_BATCH_SIZE:
+        raise InvalidBatchError(
+            f"bad length: a batch has {HEADER_SIZE} to {MAX_BATCH_SIZE} bytes, not {header.size}"
+        )
+    return header
+
+
+def check_batch(batch: Bytes) -> BatchHeader:
+    """Return the header of exactly one whole batch whose CRC is right."""
+    header = read_header(batch)
+    if header.size != len(batch):
+        raise InvalidBatchError(
+            f"bad length: the header says {header.size} bytes, but there are {len(batch)}"
+        )
+    if (crc := _checksum(batch)) != header.crc:
+        raise InvalidBatchError(
+            f"bad CRC: the header says {header.crc:#010x}, but the bytes give {crc:#010x}"
+        )
+    return header
+
+
+def write_header(
+    batch: bytearray | memoryview,
+    attributes: int,
+    record_count: int,
+    base_timestamp: int,
+    max_timestamp: int,
+    producer_id: int = -1,
+    producer_epoch: int = -1,
+    base_sequence: int = -1,
+) -> None:
+    """Fill the first HEADER_SIZE bytes of `batch`, whose records are already behind them."""
+    _HEADER.pack_into(
+        batch, 0, 0, len(batch) - LENGTH_END, -1, MAGIC, 0, attributes, record_count - 1,
+        base_timestamp, max_timestamp, producer_id, producer_epoch, base_sequence, record_count,
+    )  # fmt: skip
+    _CRC.pack_into(batch, _CRC_AT, _checksum(batch))
+
+
+def _checksum(batch: Bytes) -> int:
+    return crc32c(memoryview(batch)[_CRC_COVERS_FROM:], 0, _KEEP_GIL)
