@@ -21,4 +21,7 @@ class Queue:
     available: bool = field(default=True, eq=False)
 
 
+#: A selector returns this to leave the choice to the producer, which fills one queue at a time.
+ANY_QUEUE = Queue(-1, "")
+
 Selector = Callable[[Sequence[Queue], Message, Any], Queue]
