@@ -1,0 +1,57 @@
+"""One record as a reader sees it. `record.pxd` gives this class its C types."""
+
+from typing import Any
+
+from .tags import TAG_HEADER
+
+Headers = list[tuple[str, bytes | None]]
+
+
+class Record:
+    """A stored record. A key, a value or a header's value is None where it was null."""
+
+    __slots__ = ("_headers", "key", "offset", "timestamp_ms", "value")
+
+    def __init__(
+        self,
+        offset: int,
+        timestamp_ms: int,
+        key: bytes | None,
+        value: bytes | None,
+        headers: Headers | None = None,
+    ) -> None:
+        self.offset = offset
+        self.timestamp_ms = timestamp_ms
+        self.key = key
+        self.value = value
+        self._headers = headers
+
+    @property
+    def headers(self) -> Headers:
+        """(name, value) pairs in the order they were sent. A name may repeat."""
+        if self._headers is None:  # most records have none, so the list is made on demand
+            self._headers = []
+        return self._headers
+
+    @property
+    def tag(self) -> str | None:
+        """The `tag` that the record was sent with, if any."""
+        for name, value in reversed(self._headers or ()):
+            if name == TAG_HEADER:
+                return None if value is None else value.decode("utf-8", "replace")
+        return None
+
+    def _fields(self) -> tuple[Any, ...]:
+        return self.offset, self.timestamp_ms, self.key, self.value, self.headers
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Record):
+            return NotImplemented
+        return self._fields() == other._fields()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), self._fields()
+
+    def __repr__(self) -> str:
+        layout = "Record(offset={}, timestamp_ms={}, key={!r}, value={!r}, headers={!r})"
+        return layout.format(*self._fields())
