@@ -1,0 +1,61 @@
+"""What every benchmark shares: its input, interleaved runs and the table it prints."""
+
+import argparse
+import itertools
+import random
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+
+def argument_parser(
+    description: str | None, records: int, runs: int = 5
+) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--input", type=Path, help="a log file to repeat; default: generated lines")
+    parser.add_argument("--records", type=int, default=records, help="records in one run")
+    parser.add_argument("--runs", type=int, default=runs, help="runs of each contender")
+    return parser
+
+
+def sample_lines(path: Path | None) -> list[bytes]:
+    """The lines of a log file, or 2,000 generated ones of about 140 bytes."""
+    if path is not None:
+        return path.read_bytes().splitlines()
+    rng = random.Random(0)
+    return [
+        f"2026-01-01T00:{n // 60 % 60:02}:{n % 60:02}Z {rng.choice(('INFO', 'INFO', 'WARN'))} "
+        f"web.handler request={rng.getrandbits(64):016x} GET /orders/{rng.randrange(10**6)} "
+        f"status=200 bytes={rng.randrange(10**5)} client=10.0.{n % 7}.{rng.randrange(256)} "
+        f"took={rng.randrange(900)}ms".encode()
+        for n in range(2000)
+    ]
+
+
+def repeated(lines: Sequence[bytes], count: int) -> list[bytes]:
+    return list(itertools.islice(itertools.cycle(lines), count))
+
+
+def interleaved_medians(
+    contenders: Mapping[str, Callable[[], float]], runs: int
+) -> dict[str, float]:
+    """Take turns, so that a noisy moment does not fall on one contender alone."""
+    results: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(runs):
+        for name, run in contenders.items():
+            results[name].append(run())
+    return {name: statistics.median(values) for name, values in results.items()}
+
+
+def percentile(values: Sequence[float], share: float) -> float:
+    return sorted(values)[min(len(values) - 1, int(len(values) * share))]
+
+
+def print_table(heading: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    """Print Markdown, ready for the docs."""
+    cells = [[str(cell) for cell in row] for row in (heading, *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    cells.insert(1, ["-" * width for width in widths])
+    for row in cells:
+        print("| " + " | ".join(map(str.ljust, row, widths)) + " |")
+    print(flush=True)

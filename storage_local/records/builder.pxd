@@ -1,0 +1,18 @@
+cimport cython
+from libc.stdint cimport uint32_t, uint64_t
+
+
+@cython.final
+@cython.no_gc
+cdef class BatchBuilder:
+    cdef readonly object buffer
+    cdef readonly Py_ssize_t size, record_count
+    cdef readonly long long base_timestamp, max_timestamp
+    cdef Py_buffer _batch, _progress
+    cdef uint32_t _checksum
+
+    cpdef bint append(self, long long timestamp, bytes key, bytes value, bytes headers) except -1
+
+
+cpdef bytes encode_headers(headers)
+cpdef Py_ssize_t lone_batch_size(bytes key, bytes value, bytes headers) except -1

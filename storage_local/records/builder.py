@@ -1,0 +1,100 @@
+"""Encode records into a buffer that the caller provides. The compiled twin is builder.pyx.
+
+Only the encoding lives here. When a batch is full, and what happens then, is decided elsewhere.
+"""
+
+import struct
+from collections.abc import Sequence
+
+from crc32c import crc32c
+
+from .header import HEADER_SIZE
+
+_PROGRESS = struct.Struct("<II")  # bytes of records, and their running CRC-32C
+
+
+class BatchBuilder:
+    """Appends records behind the room left for a batch header.
+
+    If `progress` is given, its eight bytes are overwritten in one store after each record. Whoever
+    finds the buffer after a crash learns from them which records are whole.
+    """
+
+    def __init__(
+        self,
+        buffer: memoryview,
+        base_timestamp: int,
+        progress: memoryview | None = None,
+        checksum: int = 0,
+    ) -> None:
+        self.buffer = buffer
+        self.size = HEADER_SIZE
+        self.record_count = 0
+        self.base_timestamp = self.max_timestamp = base_timestamp
+        self._progress = progress
+        self._checksum = checksum
+
+    def append(
+        self, timestamp: int, key: bytes | None, value: bytes | None, headers: bytes
+    ) -> bool:
+        """Return False, having written nothing, if the record does not fit."""
+        record = _encode(timestamp - self.base_timestamp, self.record_count, key, value, headers)
+        end = self.size + len(record)
+        if end > len(self.buffer):
+            return False
+        self.buffer[self.size : end] = record
+        checksum = 0
+        if self._progress is not None:
+            checksum = crc32c(record, self._checksum)
+            self._progress[:] = _PROGRESS.pack(end - HEADER_SIZE, checksum)
+        # No calls below, so a KeyboardInterrupt cannot leave these disagreeing.
+        self._checksum = checksum
+        self.size = end
+        self.record_count += 1
+        if timestamp > self.max_timestamp:
+            self.max_timestamp = timestamp
+        return True
+
+
+def encode_headers(headers: Sequence[tuple[str, bytes | None]]) -> bytes:
+    """The `headers` argument of the other functions here."""
+    pairs = (_field(name.encode()) + _field(value) for name, value in headers)
+    return _varint(len(headers)) + b"".join(pairs)
+
+
+def lone_batch_size(key: bytes | None, value: bytes | None, headers: bytes) -> int:
+    """The size of a batch that holds only this record."""
+    body = 3 + _field_size(key) + _field_size(value) + len(headers)
+    return HEADER_SIZE + len(_varint(body)) + body
+
+
+def _encode(
+    time_delta: int, offset_delta: int, key: bytes | None, value: bytes | None, headers: bytes
+) -> bytes:
+    fields = (
+        b"\0",
+        _varint(time_delta),
+        _varint(offset_delta),
+        _field(key),
+        _field(value),
+        headers,
+    )
+    return _field(b"".join(fields))
+
+
+def _field(data: bytes | None) -> bytes:
+    return b"\x01" if data is None else _varint(len(data)) + data
+
+
+def _field_size(data: bytes | None) -> int:
+    return 1 if data is None else len(_varint(len(data))) + len(data)
+
+
+def _varint(number: int) -> bytes:
+    rest = number << 1 ^ number >> 63
+    encoded = bytearray()
+    while rest > 0x7F:
+        encoded.append(rest & 0x7F | 0x80)
+        rest >>= 7
+    encoded.append(rest)
+    return bytes(encoded)

@@ -1,0 +1,177 @@
+"""The compiled twin of builder.py."""
+
+cimport cython
+from cpython.buffer cimport PyBUF_WRITABLE, PyBuffer_Release, PyObject_GetBuffer
+from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize, PyBytes_GET_SIZE
+from cpython.unicode cimport PyUnicode_AsUTF8AndSize
+from libc.stdint cimport uint32_t, uint64_t
+from libc.string cimport memcpy
+
+from crc32c import crc32c
+
+from . import header
+
+cdef extern from *:
+    """
+    #include <stdint.h>
+    #include <string.h>
+
+    /* Calling the crc32c package for each record would cost more than encoding the record. */
+    #if defined(__x86_64__) && defined(__GNUC__)
+    #define cpu_has_crc32c() __builtin_cpu_supports("sse4.2")
+    __attribute__((target("sse4.2")))
+    static uint32_t cpu_crc32c(uint32_t crc, const unsigned char *at, size_t left) {
+        uint64_t state = (uint32_t)~crc, word;
+        uint32_t half;
+        for (; left >= 8; at += 8, left -= 8) {
+            memcpy(&word, at, 8);
+            state = __builtin_ia32_crc32di(state, word);
+        }
+        if (left >= 4) {
+            memcpy(&half, at, 4);
+            state = __builtin_ia32_crc32si(state, half);
+            at += 4, left -= 4;
+        }
+        while (left--) state = __builtin_ia32_crc32qi(state, *at++);
+        return ~(uint32_t)state;
+    }
+    #else
+    #define cpu_has_crc32c() 0
+    #define cpu_crc32c(crc, at, left) 0
+    #endif
+
+    /* One store, after the record's bytes: a kill finds the old word or the new one. */
+    static inline void publish(void *progress, uint32_t length, uint32_t checksum) {
+        uint64_t word = (uint64_t)checksum << 32 | length;
+    #if __BYTE_ORDER__ == __ORDER_BIG_ENDIAN__
+        word = __builtin_bswap64(word);
+    #endif
+        __atomic_store_n((uint64_t *)progress, word, __ATOMIC_RELEASE);
+    }
+    """
+    bint cpu_has_crc32c()
+    uint32_t cpu_crc32c(uint32_t crc, const unsigned char* at, size_t left)
+    void publish(void* progress, uint32_t length, uint32_t checksum)
+
+cdef Py_ssize_t HEADER_SIZE = header.HEADER_SIZE
+cdef bint CPU_HAS_CRC32C = cpu_has_crc32c()
+
+
+@cython.final
+@cython.no_gc
+cdef class BatchBuilder:
+    def __cinit__(self, buffer, long long base_timestamp, progress=None, uint32_t checksum=0):
+        PyObject_GetBuffer(buffer, &self._batch, PyBUF_WRITABLE)
+        if progress is not None:
+            PyObject_GetBuffer(progress, &self._progress, PyBUF_WRITABLE)
+            if self._progress.len != 8:
+                raise ValueError("progress must be eight bytes")
+        self.buffer = buffer
+        self.size = HEADER_SIZE
+        self.base_timestamp = self.max_timestamp = base_timestamp
+        self._checksum = checksum
+
+    def __dealloc__(self):
+        PyBuffer_Release(&self._batch)
+        PyBuffer_Release(&self._progress)
+
+    cpdef bint append(self, long long timestamp, bytes key, bytes value, bytes headers) except -1:
+        cdef long long time_delta = timestamp - self.base_timestamp
+        cdef Py_ssize_t body = body_size(time_delta, self.record_count, key, value, headers)
+        cdef Py_ssize_t length = varint_size(body) + body
+        if self.size + length > self._batch.len:
+            return False
+
+        cdef unsigned char* record = <unsigned char*>self._batch.buf + self.size
+        cdef unsigned char* at = put_varint(record, body)
+        at[0] = 0
+        at = put_varint(put_varint(at + 1, time_delta), self.record_count)
+        at = put_field(put_field(at, key), value)
+        if PyBytes_GET_SIZE(headers) == 1:
+            at[0] = PyBytes_AS_STRING(headers)[0]
+        else:
+            memcpy(at, PyBytes_AS_STRING(headers), PyBytes_GET_SIZE(headers))
+
+        if self._progress.buf != NULL:
+            if CPU_HAS_CRC32C:
+                self._checksum = cpu_crc32c(self._checksum, record, length)
+            else:
+                self._checksum = crc32c(record[:length], self._checksum)
+            publish(self._progress.buf, self.size + length - HEADER_SIZE, self._checksum)
+        self.size += length
+        self.record_count += 1
+        if timestamp > self.max_timestamp:
+            self.max_timestamp = timestamp
+        return True
+
+
+cpdef bytes encode_headers(headers):
+    cdef tuple pairs = tuple(headers)  # fixed between measuring and writing
+    cdef tuple pair
+    cdef const char* name
+    cdef Py_ssize_t name_size, size = varint_size(len(pairs))
+    for pair in pairs:
+        PyUnicode_AsUTF8AndSize(pair[0], &name_size)
+        size += varint_size(name_size) + name_size + field_size(pair[1])
+
+    cdef bytes encoded = PyBytes_FromStringAndSize(NULL, size)
+    cdef unsigned char* at = put_varint(<unsigned char*>PyBytes_AS_STRING(encoded), len(pairs))
+    for pair in pairs:
+        name = PyUnicode_AsUTF8AndSize(pair[0], &name_size)
+        at = put_field(put_bytes(at, name, name_size), pair[1])
+    return encoded
+
+
+cpdef Py_ssize_t lone_batch_size(bytes key, bytes value, bytes headers) except -1:
+    cdef Py_ssize_t body = body_size(0, 0, key, value, headers)
+    return HEADER_SIZE + varint_size(body) + body
+
+
+cdef inline Py_ssize_t body_size(
+    long long time_delta, Py_ssize_t offset_delta, bytes key, bytes value, bytes headers
+) except -1:
+    return (
+        1 + varint_size(time_delta) + varint_size(offset_delta)
+        + field_size(key) + field_size(value) + len(headers)
+    )
+
+
+cdef inline Py_ssize_t field_size(bytes data) noexcept:
+    if data is None:
+        return 1
+    return varint_size(PyBytes_GET_SIZE(data)) + PyBytes_GET_SIZE(data)
+
+
+cdef inline unsigned char* put_field(unsigned char* at, bytes data) noexcept:
+    if data is None:
+        return put_varint(at, -1)
+    return put_bytes(at, PyBytes_AS_STRING(data), PyBytes_GET_SIZE(data))
+
+
+cdef inline unsigned char* put_bytes(unsigned char* at, const char* data, Py_ssize_t size) noexcept:
+    at = put_varint(at, size)
+    memcpy(at, data, size)
+    return at + size
+
+
+cdef inline uint64_t zigzag(long long number) noexcept:
+    return <uint64_t>number << 1 ^ <uint64_t>(number >> 63)
+
+
+cdef inline Py_ssize_t varint_size(long long number) noexcept:
+    cdef uint64_t rest = zigzag(number)
+    cdef Py_ssize_t size = 1
+    while rest > 0x7F:
+        rest >>= 7
+        size += 1
+    return size
+
+
+cdef inline unsigned char* put_varint(unsigned char* at, long long number) noexcept:
+    cdef uint64_t rest = zigzag(number)
+    while rest > 0x7F:
+        at[0] = rest & 0x7F | 0x80
+        at += 1
+        rest >>= 7
+    at[0] = rest
+    return at + 1
