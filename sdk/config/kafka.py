@@ -1,8 +1,106 @@
-"""Options that only a Kafka target reads."""
+"""Options that only a Kafka target reads.
 
-from attrs import frozen
+Security settings have the names that kafka-python, confluent-kafka and Java give them. They are
+checked against each other when the transport is made.
+"""
+
+import os
+from typing import TYPE_CHECKING, Any
+
+from attrs import fields_dict, frozen
+
+from ..errors import InvalidValueError
+from .checks import choice, flag, milliseconds, number, option, path, text, wrong_type
+
+if TYPE_CHECKING:
+    from ssl import SSLContext
+
+Path = str | os.PathLike[str]
+
+
+def _refuse_transactions(name: str, _: object) -> None:
+    raise InvalidValueError(f"{name} (transactional.id): Kafka transactions are not supported")
+
+
+def _check_context(name: str, value: object) -> None:
+    from ssl import SSLContext
+
+    if not isinstance(value, SSLContext):
+        raise wrong_type(name, "an ssl.SSLContext", value)
+
+
+def _check_store_type(name: str, value: object) -> None:
+    if value != "PEM":
+        raise InvalidValueError(
+            f"{name} must be 'PEM', not {value!r}; convert a JKS or PKCS12 store to PEM"
+        )
+
+
+def _refuse_store_password(name: str, _: object) -> None:
+    raise InvalidValueError(
+        f"{name} is for JKS and PKCS12 stores, which are not supported; convert the store to PEM"
+    )
+
+
+def _store_password() -> Any:
+    return option(None, _refuse_store_password, from_text=str, secret=True)
 
 
 @frozen(kw_only=True)
 class KafkaOptions:
-    pass
+    client_id: str = text("forebay")
+    bootstrap_servers: str | None = text()
+    #: None means on, unless `acks` or `retries` rules it out.
+    enable_idempotence: bool | None = flag(None)
+    transactional_id: None = option(None, _refuse_transactions, from_text=str)
+    max_in_flight_requests_per_connection: int = number(5, 1)
+
+    metadata_max_age_ms: float = milliseconds(300_000)
+    connections_max_idle_ms: float = milliseconds(540_000, 1)
+    reconnect_backoff_ms: float = milliseconds(50)
+    reconnect_backoff_max_ms: float = milliseconds(1000)
+    socket_connection_setup_timeout_ms: float = milliseconds(10_000, 1)
+
+    security_protocol: str = choice("PLAINTEXT", "PLAINTEXT", "SSL", "SASL_PLAINTEXT", "SASL_SSL")
+
+    sasl_mechanism: str | None = choice(None, "PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512")
+    sasl_username: str | None = text()
+    sasl_password: str | None = text(secret=True)
+    sasl_plain_username: str | None = text()
+    sasl_plain_password: str | None = text(secret=True)
+    sasl_jaas_config: str | None = text(secret=True)
+
+    ssl_context: "SSLContext | None" = option(None, _check_context, from_text=str)
+    ssl_check_hostname: bool | None = flag(None)
+    ssl_cafile: Path | None = path()
+    ssl_certfile: Path | None = path()
+    ssl_keyfile: Path | None = path()
+    ssl_password: str | None = text(secret=True)
+
+    ssl_ca_location: Path | None = path()
+    ssl_certificate_location: Path | None = path()
+    ssl_key_location: Path | None = path()
+    ssl_key_password: str | None = text(secret=True)
+
+    ssl_endpoint_identification_algorithm: str | None = choice(None, "https", "none", "")
+    ssl_truststore_type: str | None = option(None, _check_store_type, from_text=str.upper)
+    ssl_truststore_location: Path | None = path()
+    ssl_truststore_certificates: str | None = text()
+    ssl_truststore_password: None = _store_password()
+    ssl_keystore_type: str | None = option(None, _check_store_type, from_text=str.upper)
+    ssl_keystore_location: Path | None = path()
+    ssl_keystore_certificate_chain: str | None = text()
+    ssl_keystore_key: str | None = text(secret=True)
+    ssl_keystore_password: None = _store_password()
+
+    def given(self, prefix: str) -> list[str]:
+        """The names of the `ssl_` or `sasl_` options that are set."""
+        names = (name for name in fields_dict(KafkaOptions) if name.startswith(prefix))
+        return [name for name in names if getattr(self, name) is not None]
+
+    def one_of(self, *spellings: str) -> str | None:
+        """Which of a setting's names is in use, if any."""
+        given = [name for name in spellings if getattr(self, name) is not None]
+        if len(given) > 1:
+            raise InvalidValueError(f"{given[0]} and {given[1]} set the same thing; give only one")
+        return given[0] if given else None
