@@ -1,0 +1,123 @@
+"""The compiled twin of `parsing.py`, step for step. No pointer moves before its bound is checked."""
+
+from cpython.buffer cimport PyBUF_SIMPLE, PyBuffer_Release, PyObject_GetBuffer
+from cpython.bytes cimport PyBytes_FromStringAndSize
+from cpython.unicode cimport PyUnicode_DecodeUTF8
+from libc.stdint cimport INT64_MAX, INT64_MIN, int64_t, uint8_t, uint64_t
+
+from .record cimport Record
+
+
+cdef extern from "Python.h":
+    void PyObject_GC_UnTrack(void* instance)
+
+
+cdef struct Cursor:
+    const uint8_t* position
+    const uint8_t* end  # of the record being read, once its length is known
+    const uint8_t* data_end
+    int64_t offset_delta
+
+
+def parse_records(data, Py_ssize_t count, int64_t base_offset, int64_t base_timestamp):
+    cdef Py_buffer view
+    cdef Cursor cursor
+    cdef Py_ssize_t _
+    cdef list records = []
+    PyObject_GetBuffer(data, &view, PyBUF_SIMPLE)
+    try:
+        cursor.position = <const uint8_t*>view.buf
+        cursor.data_end = cursor.position + view.len
+        cursor.offset_delta = -1
+        for _ in range(count):
+            records.append(read_record(&cursor, base_offset, base_timestamp))
+        if cursor.position != cursor.data_end:
+            raise ValueError("bytes follow the last record")
+    finally:
+        PyBuffer_Release(&view)
+    return records
+
+
+cdef inline Record read_record(Cursor* cursor, int64_t base_offset, int64_t base_timestamp):
+    cursor.end = cursor.data_end
+    cdef int64_t length = read_varint(cursor)
+    if not 0 < length <= cursor.end - cursor.position:
+        raise ValueError("a record's length is wrong")
+    cursor.end = cursor.position + length
+    cursor.position += 1
+    cdef int64_t timestamp_delta = read_varint(cursor)
+    cdef int64_t previous = cursor.offset_delta
+    cursor.offset_delta = read_varint(cursor)
+    if cursor.offset_delta <= previous:
+        raise ValueError("offsets do not rise")
+    if overflows(base_offset, cursor.offset_delta) or overflows(base_timestamp, timestamp_delta):
+        raise ValueError("an offset or timestamp is out of range")
+    cdef Record record = Record.__new__(Record)
+    PyObject_GC_UnTrack(<void*>record)  # it holds no cycle, so spare the collector the visit
+    record.offset = base_offset + cursor.offset_delta
+    record.timestamp_ms = base_timestamp + timestamp_delta
+    record.key = read_field(cursor)
+    record.value = read_field(cursor)
+    record._headers = read_headers(cursor)
+    if cursor.position != cursor.end:
+        raise ValueError("a record's length is wrong")
+    return record
+
+
+cdef inline bint overflows(int64_t base, int64_t delta) noexcept:
+    return base > INT64_MAX - delta if delta > 0 else base < INT64_MIN - delta
+
+
+cdef inline list read_headers(Cursor* cursor):
+    cdef int64_t _, count = read_varint(cursor)
+    if not 0 <= count <= (cursor.end - cursor.position) // 2:
+        raise ValueError("a header count is wrong")
+    if count == 0:
+        return None
+    cdef list headers = []
+    for _ in range(count):
+        name = read_name(cursor)
+        headers.append((name, read_field(cursor)))
+    return headers
+
+
+cdef inline str read_name(Cursor* cursor):
+    cdef int64_t size = skip_field(cursor)
+    if size == -1:
+        raise ValueError("a header has no name")
+    return PyUnicode_DecodeUTF8(<const char*>cursor.position - size, size, "replace")
+
+
+cdef inline bytes read_field(Cursor* cursor):
+    cdef int64_t size = skip_field(cursor)
+    if size == -1:
+        return None
+    return PyBytes_FromStringAndSize(<const char*>cursor.position - size, size)
+
+
+cdef inline int64_t skip_field(Cursor* cursor) except -2:
+    """Step over a field and return its size, which is -1 for null."""
+    cdef int64_t size = read_varint(cursor)
+    if size == -1:
+        return -1
+    if not 0 <= size <= cursor.end - cursor.position:
+        raise ValueError("a field's length is wrong")
+    cursor.position += size
+    return size
+
+
+cdef inline int64_t read_varint(Cursor* cursor) except? -2:
+    cdef uint64_t zigzag = 0
+    cdef uint8_t byte
+    cdef int shift
+    for shift in range(0, 64, 7):
+        if cursor.position >= cursor.end:
+            raise ValueError("a record is missing or cut short")
+        byte = cursor.position[0]
+        cursor.position += 1
+        if shift == 63 and byte > 1:
+            break
+        zigzag |= <uint64_t>(byte & 0x7F) << shift
+        if byte < 0x80:
+            return <int64_t>(zigzag >> 1) ^ -<int64_t>(zigzag & 1)
+    raise ValueError("a varint is too long")

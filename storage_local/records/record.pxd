@@ -1,0 +1,6 @@
+cdef class Record:
+    cdef public long long offset
+    cdef public long long timestamp_ms
+    cdef public object key
+    cdef public object value
+    cdef object _headers
