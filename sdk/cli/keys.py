@@ -16,7 +16,9 @@ def key_from_json(line: bytes, field: str) -> bytes | None:
         document = _decode(line.decode("utf-8", "surrogateescape"))
     except json.JSONDecodeError as error:
         reason = error.msg.removesuffix(" at")
-        raise InvalidValueError(f"not JSON ({reason} at column {error.colno}); {_EXPECTED}") from None
+        raise InvalidValueError(
+            f"not JSON ({reason} at column {error.colno}); {_EXPECTED}"
+        ) from None
     except RecursionError:
         raise InvalidValueError("the JSON is nested too deeply") from None
     if not isinstance(document, dict):

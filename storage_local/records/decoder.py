@@ -16,6 +16,10 @@ from .record import Record
 __all__ = ["Record", "decode_batch", "decode_records"]
 
 _SMALLEST_RECORD = 7
+# A header takes two bytes before compression and some seventy as objects, so a few kilobytes of
+# gzip could fill the memory. A batch may have the larger of these, which no real one comes near.
+_MAX_HEADERS = 1 << 20
+_MAX_HEADERS_PER_STORED_BYTE = 16
 
 
 def decode_batch(batch: Bytes, from_offset: int = 0, control: bool = False) -> list[Record]:
@@ -34,7 +38,9 @@ def decode_batch(batch: Bytes, from_offset: int = 0, control: bool = False) -> l
     # The cleaner's empty batches have no frame at all.
     if (codec_id := header.attributes & CODEC_MASK) and data:
         data = codec_for_id(codec_id).decompress(data)
-    records = decode_records(data, header.record_count, header.base_offset, header.base_timestamp)
+    records = decode_records(
+        data, header.record_count, header.base_offset, header.base_timestamp, len(batch)
+    )
     if records and records[-1].offset > header.last_offset:
         raise InvalidBatchError(
             f"bad records: offset {records[-1].offset} is past the batch's last, "
@@ -48,11 +54,14 @@ def decode_batch(batch: Bytes, from_offset: int = 0, control: bool = False) -> l
     return records
 
 
-def decode_records(data: Bytes, count: int, base_offset: int, base_timestamp: int) -> list[Record]:
-    """Decode the `count` uncompressed records that fill `data`."""
+def decode_records(
+    data: Bytes, count: int, base_offset: int, base_timestamp: int, stored_size: int | None = None
+) -> list[Record]:
+    """Decode the `count` uncompressed records that fill `data`, once `stored_size` bytes long."""
     if not 0 <= count <= len(data) // _SMALLEST_RECORD:
         raise InvalidBatchError(f"bad records: {len(data)} bytes cannot hold {count} records")
+    max_headers = max(_MAX_HEADERS, _MAX_HEADERS_PER_STORED_BYTE * (stored_size or len(data)))
     try:
-        return parse_records(data, count, base_offset, base_timestamp)
+        return parse_records(data, count, base_offset, base_timestamp, max_headers)
     except ValueError as error:
         raise InvalidBatchError(f"bad records: {error}") from None

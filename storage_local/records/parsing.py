@@ -10,9 +10,11 @@ from .record import Headers, Record
 _INT64 = range(-(2**63), 2**63)
 
 
-def parse_records(data: Bytes, count: int, base_offset: int, base_timestamp: int) -> list[Record]:
+def parse_records(
+    data: Bytes, count: int, base_offset: int, base_timestamp: int, max_headers: int
+) -> list[Record]:
     """Parse exactly `count` records that fill `data`, or raise ValueError."""
-    cursor = _Cursor(bytes(data))
+    cursor = _Cursor(bytes(data), max_headers)
     records = []
     for _ in range(count):
         records.append(cursor.record(base_offset, base_timestamp))
@@ -22,8 +24,9 @@ def parse_records(data: Bytes, count: int, base_offset: int, base_timestamp: int
 
 
 class _Cursor:
-    def __init__(self, data: bytes) -> None:
+    def __init__(self, data: bytes, max_headers: int) -> None:
         self.data = data
+        self.headers_left = max_headers
         self.position = 0
         self.end = len(data)  # of the record being read, once its length is known
         self.offset_delta = -1
@@ -51,6 +54,9 @@ class _Cursor:
         count = self.varint()
         if not 0 <= count <= (self.end - self.position) // 2:
             raise ValueError("a header count is wrong")
+        self.headers_left -= count
+        if self.headers_left < 0:
+            raise ValueError("more headers than the limit for a batch of this size")
         return [self.header() for _ in range(count)] if count else None
 
     def header(self) -> tuple[str, bytes | None]:

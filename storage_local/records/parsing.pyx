@@ -17,9 +17,12 @@ cdef struct Cursor:
     const uint8_t* end  # of the record being read, once its length is known
     const uint8_t* data_end
     int64_t offset_delta
+    int64_t headers_left
 
 
-def parse_records(data, Py_ssize_t count, int64_t base_offset, int64_t base_timestamp):
+def parse_records(
+    data, Py_ssize_t count, int64_t base_offset, int64_t base_timestamp, int64_t max_headers
+):
     cdef Py_buffer view
     cdef Cursor cursor
     cdef Py_ssize_t _
@@ -29,6 +32,7 @@ def parse_records(data, Py_ssize_t count, int64_t base_offset, int64_t base_time
         cursor.position = <const uint8_t*>view.buf
         cursor.data_end = cursor.position + view.len
         cursor.offset_delta = -1
+        cursor.headers_left = max_headers
         for _ in range(count):
             records.append(read_record(&cursor, base_offset, base_timestamp))
         if cursor.position != cursor.data_end:
@@ -74,6 +78,9 @@ cdef inline list read_headers(Cursor* cursor):
         raise ValueError("a header count is wrong")
     if count == 0:
         return None
+    cursor.headers_left -= count
+    if cursor.headers_left < 0:
+        raise ValueError("more headers than the limit for a batch of this size")
     cdef list headers = []
     for _ in range(count):
         name = read_name(cursor)

@@ -1,0 +1,61 @@
+import random
+import struct
+
+import pytest
+from crc32c import crc32c
+
+from storage_local.records import builder
+from storage_local.records.header import HEADER_SIZE
+from tests.support.records import NOW, random_records
+from tests.support.twins import each_twin, needs_compiled, python_twin
+
+NO_HEADERS = b"\0"
+
+
+def build(twin, records, room, checksum=0):
+    """Everything that can be seen of a builder, after each append."""
+    buffer, progress = bytearray(b"\xaa" * room), bytearray(8)
+    batch = twin.BatchBuilder(memoryview(buffer), NOW, memoryview(progress), checksum)
+    for record in records:
+        headers = twin.encode_headers(record.headers)
+        fitted = batch.append(record.timestamp_ms, record.key, record.value, headers)
+        alone = twin.lone_batch_size(record.key, record.value, headers)
+        counts = batch.size, batch.record_count, batch.max_timestamp
+        yield bytes(buffer), bytes(progress), counts, fitted, alone
+
+
+@needs_compiled(builder)
+def test_the_twins_agree_after_every_record():
+    rng = random.Random(1)
+    for _ in range(40):
+        case = random_records(rng, 90), rng.choice((61, 300, 12_000)), rng.getrandbits(32)
+        assert list(build(builder, *case)) == list(build(python_twin(builder), *case))
+
+
+@each_twin("twin", builder)
+def test_the_progress_word_holds_the_length_and_crc_of_whole_records(twin):
+    steps = list(build(twin, random_records(random.Random(2), 60), 3000, checksum=77))
+    assert {fitted for *_, fitted, _ in steps} == {True, False}
+    for buffer, progress, (size, _, _), _, _ in steps:
+        written = buffer[HEADER_SIZE:size]
+        assert struct.unpack("<II", progress) == (len(written), crc32c(written, 77))
+        assert buffer[:HEADER_SIZE] + buffer[size:] == b"\xaa" * (len(buffer) - len(written))
+
+
+@each_twin("twin", builder)
+def test_a_record_is_laid_out_as_the_format_says(twin):
+    buffer = bytearray(HEADER_SIZE + 13)
+    batch = twin.BatchBuilder(memoryview(buffer), NOW)
+    assert batch.append(NOW - 1, None, b"hi", twin.encode_headers([("h", b"v")]))
+    assert buffer[HEADER_SIZE:] == b"\x18\x00\x01\x00\x01\x04hi\x02\x02h\x02v"
+
+
+@each_twin("twin", builder)
+@pytest.mark.parametrize("size", [0, 57, 58, 63, 64, 8184, 8185, 8192, 1 << 20])
+def test_a_lone_record_fits_its_stated_size_exactly(twin, size):
+    record = None, bytes(size), NO_HEADERS
+    room = twin.lone_batch_size(*record)
+    exact = twin.BatchBuilder(memoryview(bytearray(room)), NOW)
+    assert exact.append(NOW, *record)
+    assert exact.size == room
+    assert not twin.BatchBuilder(memoryview(bytearray(room - 1)), NOW).append(NOW, *record)
