@@ -1,11 +1,13 @@
 """Turn the user's flat options into a Config."""
 
+import os
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from attrs import fields, fields_dict
 
-from ..errors import InvalidValueError, UnknownOptionError
+from ..errors import InvalidTypeError, InvalidValueError, UnknownOptionError
 from .checks import wrong_type
 from .kafka import KafkaOptions
 from .producer import Config
@@ -17,6 +19,8 @@ _GROUPS: dict[str, Any] = {
     "kafka": KafkaOptions,
     "rocketmq": RocketMQOptions,
 }
+
+_FAULTS_SHOWN = 8
 
 OPTIONS = {
     field.name: field
@@ -38,27 +42,95 @@ def build_config(options: Mapping[str, Any]) -> Config:
     return Config(**rest, **groups)
 
 
-def options_from_dotted(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Translate Kafka's spelling, `{"linger.ms": "5"}`, into keyword options."""
+def options_from_dotted(settings: Mapping[str, Any] | str | os.PathLike[str]) -> dict[str, Any]:
+    """Translate Kafka's spelling, `{"linger.ms": "5"}` or a properties file, into keywords."""
+    if isinstance(settings, str | os.PathLike):
+        return _options_from_file(settings)
     if not isinstance(settings, Mapping):
-        raise wrong_type("config", "a mapping", settings)
-    options = {}
+        raise wrong_type("config", "a mapping or the path of a properties file", settings)
+    options: dict[str, Any] = {}
     for dotted, value in settings.items():
-        name = str(dotted).replace(".", "_")
-        if name not in OPTIONS:
-            raise _unknown(str(dotted))
-        if name in options:
-            raise InvalidValueError(f"{dotted} is given twice, in different spellings")
-        from_text = OPTIONS[name].metadata["from_text"]
-        options[name] = from_text(value) if isinstance(value, str) else value
+        _add_setting(options, str(dotted), value)
     return options
+
+
+def _options_from_file(path: str | os.PathLike[str]) -> dict[str, Any]:
+    from .properties import read_properties
+
+    options: dict[str, Any] = {}
+    faults = []
+    for place, dotted, value in read_properties(path):
+        try:
+            _add_setting(options, dotted, value)
+        except (InvalidTypeError, InvalidValueError) as error:
+            faults.append((type(error), f"{place}: {error}"))
+    if faults:  # several at once, or a file made for Java would be mended one run at a time
+        shown = [message for _, message in faults[:_FAULTS_SHOWN]]
+        more = f"; and {len(faults) - len(shown)} more" if len(faults) > len(shown) else ""
+        raise faults[0][0]("; ".join(shown) + more)
+    return options
+
+
+def _add_setting(options: dict[str, Any], dotted: str, value: Any) -> None:
+    for name, translated in _translate(dotted, value).items():
+        if name in options:
+            raise InvalidValueError(f"{dotted} sets {name}, which is already set by another name")
+        options[name] = translated
+
+
+def _translate(dotted: str, value: Any) -> dict[str, Any]:
+    from . import foreign
+
+    name = dotted.replace(".", "_")
+    if (same_meaning := foreign.translate(name, value)) is not None:
+        return same_meaning
+    if foreign.is_java_serializer(name, value):
+        raise InvalidValueError(
+            f"{dotted} names the class {value}, which Forebay cannot run; remove it, and send "
+            f"bytes or text, or give {name} a Python function"
+        )
+    if name in OPTIONS:
+        return {name: _checked(name, value)}
+    if foreign.is_for_consumers(name):  # one file often serves both kinds of client
+        import logging
+
+        logging.getLogger("forebay").warning("ignoring %s, which is a consumer's option", dotted)
+        return {}
+    raise _unknown(dotted)
+
+
+def _checked(name: str, given: Any) -> Any:
+    field = OPTIONS[name]
+    value = field.metadata["from_text"](given) if isinstance(given, str) else given
+    try:
+        field.validator(None, field, value)
+    except (InvalidTypeError, InvalidValueError) as error:
+        if not isinstance(given, str) or not field.repr:  # no repr: it is a secret
+            raise
+        message = re.sub(r"not str$", lambda _: f"not {given!r}", str(error))
+        if re.search(r"\s(#|!|//)", given):
+            message += "; a comment needs a line of its own"
+        elif re.fullmatch(r"""(["']).*\1""", given):
+            message += "; leave out the quotes"
+        raise InvalidValueError(message) from None
+    return value
 
 
 def _unknown(given: str) -> UnknownOptionError:
     from difflib import get_close_matches
 
-    close = get_close_matches(given.replace(".", "_").lower(), OPTIONS, n=1)
-    if not close:
-        return UnknownOptionError(f"unknown option {given!r}")
-    meant = close[0].replace("_", ".") if "." in given else close[0]
-    return UnknownOptionError(f"unknown option {given!r}; did you mean {meant!r}?")
+    from .foreign import advice_for
+
+    name, dotted = given.replace(".", "_").lower(), "." in given
+    advice = None if name in OPTIONS else advice_for(name, dotted)
+    # Advice goes by patterns such as `ssl_*`, which a slip in one of our own names matches too.
+    candidates = [ours for ours in OPTIONS if not advice or abs(len(ours) - len(name)) <= 1]
+    close = get_close_matches(name, candidates, n=1, cutoff=0.9 if advice else 0.6)
+    if close:
+        meant = close[0].replace("_", ".") if dotted else close[0]
+        return UnknownOptionError(f"unknown option {given!r}; did you mean {meant!r}?")
+    if advice:
+        return UnknownOptionError(
+            f"{given!r} is a Kafka option that Forebay does not support: {advice}"
+        )
+    return UnknownOptionError(f"unknown option {given!r}")

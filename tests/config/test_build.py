@@ -1,0 +1,114 @@
+import pytest
+
+from sdk.config.build import build_config, options_from_dotted
+from sdk.errors import InvalidTypeError, InvalidValueError, UnknownOptionError
+from sdk.routing import Crc32, RoundRobin, Sticky
+
+FROM_A_JAVA_SERVICE = r"""
+# Connection
+bootstrap.servers=a.example:9092,b.example:9092
+client.id = orders
+client.dns.lookup=use_all_dns_ips
+security.protocol=SASL_SSL
+sasl.mechanism=PLAIN
+sasl.jaas.config=org.apache.kafka.common.security.plain.PlainLoginModule required \
+    username='u' \
+    password='p';
+session.timeout.ms=45000
+
+key.serializer=org.apache.kafka.common.serialization.StringSerializer
+value.serializer=org.apache.kafka.common.serialization.ByteArraySerializer
+acks=all
+enable.idempotence=TRUE
+linger.ms: 20
+compression.type=lz4
+"""
+
+
+def test_a_java_services_file_is_taken_as_it_is(tmp_path, caplog):
+    path = tmp_path / "producer.properties"
+    path.write_text(FROM_A_JAVA_SERVICE)
+    config = build_config(options_from_dotted(path))
+    assert (config.linger_ms, config.compression_type, config.acks) == (20, "lz4", "all")
+    assert config.key_serializer is config.value_serializer is None
+    assert (config.kafka.client_id, config.kafka.enable_idempotence) == ("orders", True)
+    assert config.kafka.sasl_jaas_config.endswith("required username='u' password='p';")
+    assert caplog.messages == ["ignoring session.timeout.ms, which is a consumer's option"]
+
+
+def test_a_mapping_takes_text_or_values_in_either_spelling():
+    given = {"linger.ms": "0.5", "batch_size": 100, "acks": "-1", "value.serializer": repr}
+    expected = {"linger_ms": 0.5, "batch_size": 100, "acks": -1, "value_serializer": repr}
+    assert options_from_dotted(given) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "selector"),
+    [
+        (
+            "partitioner.class",
+            "org.apache.kafka.clients.producer.RoundRobinPartitioner",
+            RoundRobin,
+        ),
+        ("partitioner.ignore.keys", True, Sticky),
+        ("partitioner", "consistent_random", Crc32),
+    ],
+)
+def test_kafkas_own_partitioners_become_selectors(name, value, selector):
+    assert isinstance(options_from_dotted({name: value})["selector"], selector)
+
+
+@pytest.mark.parametrize(
+    "dotted",
+    [
+        "interceptor.classes",
+        "send.buffer.bytes",
+        "partitioner.class",
+        "transaction.timeout.ms",
+        "sasl.kerberos.service.name",
+        "ssl.protocol",
+        "socket.connection.setup.timeout.max.ms",
+        "metadata.max.idle.ms",
+        "compression.zstd.level",
+        "queue.buffering.max.ms",
+    ],
+)
+def test_a_kafka_option_that_we_lack_is_named_as_such(dotted):
+    keyword = dotted.replace(".", "_")
+    with pytest.raises(UnknownOptionError, match=f"'{dotted}' is a Kafka option that Forebay does"):
+        options_from_dotted({dotted: "x"})
+    with pytest.raises(UnknownOptionError, match=f"'{keyword}' is a Kafka option"):
+        build_config({keyword: "x"})
+
+
+@pytest.mark.parametrize(
+    ("settings", "complaint"),
+    [
+        ({"transactional.id": "t"}, r"transactional\.id.*transactions"),
+        ({"linger.sm": "5"}, "did you mean 'linger.ms'"),
+        ({"LINGER_MS": "5"}, "did you mean 'linger_ms'"),
+        ({"sasl.mechansim": "PLAIN"}, "did you mean 'sasl.mechanism'"),
+        ({"message.timeout.ms": "5"}, "use delivery.timeout.ms"),
+        ({"linger.ms": "5", "linger_ms": "6"}, "already set"),
+        ({"linger.ms": "5ms"}, "linger_ms must be a number, not '5ms'"),
+        ({"linger.ms": "5 # short"}, "a comment needs a line of its own"),
+        ({"compression.type": '"lz4"'}, "leave out the quotes"),
+        ({"key.serializer": "com.example.Avro"}, "names the class com.example.Avro"),
+    ],
+)
+def test_a_bad_setting_is_refused_by_cause(settings, complaint):
+    with pytest.raises(InvalidValueError, match=complaint):
+        options_from_dotted(settings)
+
+
+def test_a_files_faults_come_together_with_their_lines_and_no_secret(tmp_path):
+    path = tmp_path / "p"
+    path.write_text("acks=2\n\nsend.buffer.bytes=1\nsasl.pasword=hunter2\n")
+    with pytest.raises(InvalidValueError, match=r"p:1: acks .*p:3: 'send.*p:4: unknown") as caught:
+        options_from_dotted(str(path))
+    assert "hunter2" not in str(caught.value)
+
+
+def test_a_config_of_another_type_is_refused():
+    with pytest.raises(InvalidTypeError, match="config must be a mapping or the path"):
+        options_from_dotted([("linger.ms", "5")])
