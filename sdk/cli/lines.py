@@ -2,7 +2,7 @@
 
 Each stage turns one stream of chunks into another and holds nothing back that it could pass on,
 so a slow pipe's lines come out as they arrive. Memory is bounded by the longest line allowed.
-Every whole line before a fault is yielded before the fault is raised.
+Every whole line before a fault is yielded first, but for the chunk in which gzip finds damage.
 """
 
 import codecs

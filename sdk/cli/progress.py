@@ -1,0 +1,33 @@
+"""What a command that sends records shows: a bar while it runs, and a summary at the end."""
+
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+
+
+@contextmanager
+def progress_bar(total_bytes: int | None, wanted: bool) -> Iterator[Callable[[int], object]]:
+    """Give a function to call with each count of bytes done. Only a terminal gets a bar."""
+    if not (wanted and sys.stderr is not None and sys.stderr.isatty()):
+        yield lambda size: None
+        return
+    from tqdm import tqdm
+
+    with tqdm(
+        total=total_bytes, unit="B", unit_scale=True, leave=False, dynamic_ncols=True, miniters=1
+    ) as bar:
+        yield bar.update
+
+
+def summary(metrics: Mapping[str, float], seconds: float) -> str:
+    records = metrics["record-send-total"]
+    return (
+        f"{counted(records, 'record', 'records')} "
+        f"in {counted(metrics['batch-total'], 'batch', 'batches')}, "
+        f"{counted(metrics['byte-total'], 'byte', 'bytes')}, "
+        f"{seconds:.2f} s, {records / seconds:,.0f} records/s"
+    )
+
+
+def counted(number: float, one: str, many: str) -> str:
+    return f"{number:,.0f} {one if number == 1 else many}"
