@@ -74,7 +74,7 @@ def check_batch(batch: Bytes) -> BatchHeader:
         raise InvalidBatchError(
             f"bad length: the header says {header.size} bytes, but there are {len(batch)}"
         )
-    if (crc := _checksum(batch)) != header.crc:
+    if (crc := checksum(batch)) != header.crc:
         raise InvalidBatchError(
             f"bad CRC: the header says {header.crc:#010x}, but the bytes give {crc:#010x}"
         )
@@ -96,8 +96,8 @@ def write_header(
         batch, 0, 0, len(batch) - LENGTH_END, -1, MAGIC, 0, attributes, record_count - 1,
         base_timestamp, max_timestamp, producer_id, producer_epoch, base_sequence, record_count,
     )  # fmt: skip
-    _CRC.pack_into(batch, _CRC_AT, _checksum(batch))
+    _CRC.pack_into(batch, _CRC_AT, checksum(batch))
 
 
-def _checksum(batch: Bytes) -> int:
+def checksum(batch: Bytes) -> int:
     return crc32c(memoryview(batch)[_CRC_COVERS_FROM:], 0, _KEEP_GIL)

@@ -1,0 +1,89 @@
+"""The steps of an append that run for every drain. The compiled twin is drain.pyx.
+
+Getting the GIL back from a busy application takes 5 ms, so the twin gives it up only once, for
+all the writes. Nothing is decided here.
+"""
+
+import errno
+import fcntl
+import os
+import struct
+from collections.abc import Sequence
+
+from .records.header import HEADER_SIZE, Bytes
+
+#: A file that exists, a position, the bytes to put there, whether that position must be the
+#: file's end, and whether to sync the file afterwards.
+Write = tuple[str, int, Sequence[Bytes], bool, bool]
+#: How far a failed write got, and its errno.
+Failure = tuple[int, int]
+#: A batch's size, last offset and largest timestamp.
+Summary = tuple[int, int, int]
+
+OPENING, WRITING, SYNCING = range(3)
+STAMP_SIZE = 16
+
+_IOV_MAX = 1024
+_BASE_OFFSET = struct.Struct(">q")
+_DELTA_AND_TIME = struct.Struct(">23xi8xq")
+
+
+def number_batches(batches: Sequence[bytearray | memoryview], offset: int) -> list[Summary]:
+    """Give consecutive batches their base offsets, from `offset` on."""
+    summaries = []
+    for batch in batches:
+        if len(batch) < HEADER_SIZE:
+            raise ValueError("a batch is shorter than its header")
+        _BASE_OFFSET.pack_into(batch, 0, offset)
+        delta, timestamp = _DELTA_AND_TIME.unpack_from(batch)
+        summaries.append((len(batch), offset + delta, timestamp))
+        offset += delta + 1
+    return summaries
+
+
+def try_lock(fd: int) -> bytes | None:
+    """Lock a file and return its first bytes, or return None if it is locked already."""
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return None
+    return os.pread(fd, STAMP_SIZE, 0)
+
+
+def unlock(fd: int) -> None:
+    fcntl.flock(fd, fcntl.LOCK_UN)
+
+
+def write_files(writes: Sequence[Write]) -> list[Failure | None]:
+    """Do each write in turn. One that fails does not stop the rest."""
+    return [_write_file(*write) for write in writes]
+
+
+def _write_file(
+    path: str, position: int, buffers: Sequence[Bytes], at_end: bool, sync: bool
+) -> Failure | None:
+    stage = OPENING
+    try:
+        fd = os.open(path, os.O_WRONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+        try:
+            if at_end and os.lseek(fd, 0, os.SEEK_END) != position:
+                return stage, errno.ESTALE
+            stage = WRITING
+            _write_all(fd, position, buffers)
+            if sync:
+                stage = SYNCING
+                os.fdatasync(fd)
+        finally:
+            os.close(fd)
+    except OSError as error:
+        return stage, error.errno or errno.EIO
+    return None
+
+
+def _write_all(fd: int, position: int, buffers: Sequence[Bytes]) -> None:
+    for start in range(0, len(buffers), _IOV_MAX):
+        group = buffers[start : start + _IOV_MAX]
+        end = position + sum(map(len, group))
+        position += os.pwritev(fd, group, position)
+        while position < end:  # a short write; the next one finishes it or says why not
+            position += os.pwrite(fd, b"".join(group)[position - end :], position)

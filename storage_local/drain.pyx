@@ -1,0 +1,175 @@
+"""The compiled twin of drain.py, which documents these functions."""
+
+from cpython.buffer cimport PyBUF_SIMPLE, PyBUF_WRITABLE, PyBuffer_Release, PyObject_GetBuffer
+from cpython.exc cimport PyErr_SetFromErrno
+from cpython.mem cimport PyMem_Calloc, PyMem_Free
+from libc.errno cimport EAGAIN, EINTR, ESTALE, errno
+from libc.stdint cimport int32_t, int64_t, uint64_t
+from libc.stdio cimport SEEK_END
+from posix.fcntl cimport O_CLOEXEC, O_NONBLOCK, O_WRONLY
+from posix.fcntl cimport open as open_file
+from posix.types cimport off_t
+from posix.uio cimport iovec, pwritev
+from posix.unistd cimport close, fdatasync, lseek, pread
+
+from collections.abc import Sequence
+
+cdef extern from "<fcntl.h>":
+    enum: O_NOFOLLOW
+
+cdef extern from "<sys/file.h>" nogil:
+    enum: LOCK_EX, LOCK_NB, LOCK_UN
+    int flock(int fd, int operation)
+
+cdef extern from "Python.h":
+    bytes PyUnicode_EncodeFSDefault(object text)
+
+cdef enum:
+    _OPENING = 0
+    _WRITING = 1
+    _SYNCING = 2
+    _STAMP_SIZE = 16
+    _HEADER_SIZE = 61
+    _IOV_MAX = 1024
+
+Write = tuple[str, int, Sequence, bool, bool]
+Failure = tuple[int, int]
+Summary = tuple[int, int, int]
+
+OPENING, WRITING, SYNCING = _OPENING, _WRITING, _SYNCING
+STAMP_SIZE = _STAMP_SIZE
+
+cdef struct Job:
+    const char *path
+    off_t position
+    iovec *vectors
+    Py_ssize_t count
+    bint at_end
+    bint sync
+    int stage
+    int error
+
+
+cdef inline uint64_t _big_endian(const unsigned char *data, int size) noexcept:
+    cdef uint64_t number = 0
+    cdef int i
+    for i in range(size):
+        number = number << 8 | data[i]
+    return number
+
+
+def number_batches(batches, int64_t offset):
+    cdef Py_buffer view
+    cdef unsigned char *data
+    cdef int i
+    cdef list summaries = []
+    for batch in batches:
+        PyObject_GetBuffer(batch, &view, PyBUF_WRITABLE)
+        try:
+            if view.len < _HEADER_SIZE:
+                raise ValueError("a batch is shorter than its header")
+            data = <unsigned char *>view.buf
+            for i in range(8):
+                data[i] = <uint64_t>offset >> (56 - 8 * i) & 0xFF
+            offset += <int32_t>_big_endian(data + 23, 4)
+            summaries.append((view.len, offset, <int64_t>_big_endian(data + 35, 8)))
+            offset += 1
+        finally:
+            PyBuffer_Release(&view)
+    return summaries
+
+
+def try_lock(int fd):
+    cdef char stamp[_STAMP_SIZE]
+    if flock(fd, LOCK_EX | LOCK_NB):
+        if errno == EAGAIN:
+            return None
+        PyErr_SetFromErrno(OSError)
+    cdef ssize_t size = pread(fd, stamp, _STAMP_SIZE, 0)
+    if size < 0:
+        PyErr_SetFromErrno(OSError)
+    return stamp[:size]
+
+
+def unlock(int fd):
+    if flock(fd, LOCK_UN):
+        PyErr_SetFromErrno(OSError)
+
+
+def write_files(writes):
+    cdef Py_ssize_t count = len(writes), room = 0, held = 0, i
+    for write in writes:
+        room += len(write[2])
+    cdef Job *jobs = <Job *>PyMem_Calloc(count, sizeof(Job))
+    cdef Py_buffer *views = <Py_buffer *>PyMem_Calloc(room, sizeof(Py_buffer))
+    cdef iovec *vectors = <iovec *>PyMem_Calloc(room, sizeof(iovec))
+    cdef Job *job
+    cdef list paths = []  # keeps alive what the jobs point to
+    cdef bytes encoded
+    try:
+        if not (jobs and views and vectors):
+            raise MemoryError
+        for i in range(count):
+            job = jobs + i
+            path, job.position, buffers, job.at_end, job.sync = writes[i]
+            encoded = PyUnicode_EncodeFSDefault(path)
+            paths.append(encoded)
+            job.path = encoded
+            job.vectors = vectors + held
+            for buffer in buffers:
+                if held == room:
+                    raise ValueError("the buffers changed during the write")
+                PyObject_GetBuffer(buffer, views + held, PyBUF_SIMPLE)
+                vectors[held].iov_base = views[held].buf
+                vectors[held].iov_len = views[held].len
+                held += 1
+                job.count += 1
+        with nogil:
+            for i in range(count):
+                jobs[i].error = _write_file(jobs + i)
+        return [(jobs[i].stage, jobs[i].error) if jobs[i].error else None for i in range(count)]
+    finally:
+        for i in range(held):
+            PyBuffer_Release(views + i)
+        PyMem_Free(jobs)
+        PyMem_Free(views)
+        PyMem_Free(vectors)
+
+
+cdef int _write_file(Job *job) noexcept nogil:
+    job.stage = _OPENING
+    cdef int fd = open_file(job.path, O_WRONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC)
+    if fd < 0:
+        return errno
+    cdef int error = _write_open_file(fd, job)
+    if close(fd) and not error:
+        return errno
+    return error
+
+
+cdef int _write_open_file(int fd, Job *job) noexcept nogil:
+    cdef iovec *vector = job.vectors
+    cdef iovec *end = vector + job.count
+    cdef ssize_t written
+    if job.at_end and lseek(fd, 0, SEEK_END) != job.position:
+        return ESTALE
+    job.stage = _WRITING
+    while vector < end:
+        written = pwritev(fd, vector, min(end - vector, <Py_ssize_t>_IOV_MAX), job.position)
+        if written < 0:
+            if errno == EINTR:
+                continue
+            return errno
+        job.position += written
+        while vector < end and <size_t>written >= vector.iov_len:
+            written -= vector.iov_len
+            vector += 1
+        if written:  # a short write; the next one finishes it or says why not
+            vector.iov_base = <char *>vector.iov_base + written
+            vector.iov_len -= written
+    if job.sync:
+        job.stage = _SYNCING
+        while fdatasync(fd):
+            if errno != EINTR:
+                return errno
+    return 0

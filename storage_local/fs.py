@@ -1,0 +1,135 @@
+"""The file seam. Every file operation of the store is a method of one replaceable object.
+
+Files are named by path and closed again at once, so the store's only lasting descriptor is its
+lock, however many partitions there are. Nothing is written through a symbolic link.
+"""
+
+import fcntl
+import os
+import stat
+from collections.abc import Sequence
+from contextlib import suppress
+
+from . import drain
+from .errors import DiskError, SyncError, disk_error
+from .records.header import Bytes
+
+
+class FileSystem:
+    """The real one. Methods raise OSError, except that a failed sync is a SyncError."""
+
+    write_files = staticmethod(drain.write_files)
+    try_lock = staticmethod(drain.try_lock)
+    unlock = staticmethod(drain.unlock)
+
+    def open_lock(self, path: str) -> int:
+        return os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+
+    def wait_for_lock(self, fd: int) -> bytes:
+        fcntl.flock(fd, fcntl.LOCK_EX)
+        return os.pread(fd, drain.STAMP_SIZE, 0)
+
+    def stamp_lock(self, fd: int, stamp: bytes) -> None:
+        os.pwrite(fd, stamp, 0)
+
+    def read(self, path: str, position: int, size: int) -> bytes:
+        """Fewer than `size` bytes means that the file ends there."""
+        fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # or a FIFO would hang us
+        try:
+            return os.pread(fd, size, position)
+        except OSError as error:
+            error.filename = path
+            raise
+        finally:
+            os.close(fd)
+
+    def size(self, path: str) -> int | None:
+        """None if there is no such file."""
+        try:
+            return os.stat(path).st_size
+        except FileNotFoundError:
+            return None
+
+    def modified_ms(self, path: str) -> int:
+        return os.stat(path).st_mtime_ns // 1_000_000
+
+    def names(self, directory: str) -> list[str]:
+        """A directory that is not there has none."""
+        try:
+            return os.listdir(directory)
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+
+    def create(self, path: str) -> None:
+        """Make an empty file, unless there is a file already."""
+        os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK, 0o666))
+
+    def truncate(self, path: str, size: int) -> None:
+        fd = os.open(path, os.O_WRONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+        try:
+            os.ftruncate(fd, size)
+        finally:
+            os.close(fd)
+
+    def sync(self, path: str) -> None:
+        """Make a file's bytes, or a directory's names, survive power loss."""
+        fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        try:
+            os.fsync(fd)
+        except OSError as error:
+            error.filename = path
+            raise disk_error(error, SyncError) from error
+        finally:
+            os.close(fd)
+
+    def rename(self, source: str, target: str) -> None:
+        os.replace(source, target)
+
+    def remove(self, path: str) -> None:
+        """Remove a file, a link or an empty directory, if it is there."""
+        with suppress(FileNotFoundError):
+            if stat.S_ISDIR(os.lstat(path).st_mode):
+                os.rmdir(path)
+            else:
+                os.unlink(path)
+
+    def make_directory(self, path: str) -> None:
+        """Make a directory, unless there is one already."""
+        try:
+            os.mkdir(path)
+        except FileExistsError:
+            if not stat.S_ISDIR(os.lstat(path).st_mode):
+                raise DiskError(f"{path}: a file or a link is where a directory belongs") from None
+
+    # The rest is built from the operations above, so a replacement need not override it.
+
+    def read_all(self, path: str, limit: int) -> bytes | None:
+        """Up to `limit` bytes, or None if there is no such file."""
+        try:
+            return self.read(path, 0, min(limit, self.size(path) or 0))
+        except FileNotFoundError:
+            return None
+
+    def write(self, path: str, position: int, buffers: Sequence[Bytes], sync: bool = False) -> None:
+        if failure := self.write_files([(path, position, buffers, False, sync)])[0]:
+            raise write_error(path, failure)
+
+    def replace(self, path: str, data: bytes) -> None:
+        """Give a file new contents. Even after power loss it holds the old ones or the new."""
+        draft = os.path.join(os.path.dirname(path), "draft")  # safe under the store's lock
+        self.remove(draft)
+        self.create(draft)
+        self.write(draft, 0, [data], sync=True)
+        self.rename(draft, path)
+
+    def remove_tree(self, path: str) -> None:
+        if not os.path.islink(path):
+            for name in self.names(path):
+                self.remove_tree(os.path.join(path, name))
+        self.remove(path)
+
+
+def write_error(path: str, failure: drain.Failure) -> DiskError:
+    stage, number = failure
+    kind = SyncError if stage == drain.SYNCING else DiskError
+    return disk_error(OSError(number, os.strerror(number), path), kind)

@@ -1,0 +1,95 @@
+"""One writer at a time, among threads and processes.
+
+The lock file holds a stamp of two random halves. A writer puts its own name in the first half
+before it touches anything, so finding that name there means that nobody else has written since.
+The second half changes when more than appends happened, and everything cached must go.
+"""
+
+import os
+import threading
+from collections.abc import Callable
+
+from .drain import STAMP_SIZE
+from .fs import FileSystem
+
+LOCK_FILE = "forebay.lock"
+_HALF = STAMP_SIZE // 2
+
+
+class WriterLock:
+    """Re-entrant. `on_change(only_appends)` runs under the lock when another writer has had it."""
+
+    def __init__(self, fs: FileSystem, root: str, on_change: Callable[[bool], None]) -> None:
+        self._fs = fs
+        self._path = os.path.join(root, LOCK_FILE)
+        self._on_change = on_change
+        self._name = os.urandom(_HALF)
+        self.threads = threading.RLock()  # guards the fields below
+        self._depth = 0
+        self._fd = -1
+        self._stamp: bytes | None = None
+        self._reopen = False
+
+    def __enter__(self) -> None:
+        with self.threads:  # so that a KeyboardInterrupt cannot leave it held
+            if not self._depth:
+                try:
+                    self._lock_file()
+                except BaseException:
+                    self._close_file()
+                    raise
+            self._depth += 1
+            self.threads.acquire()
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            self._depth -= 1
+            if not self._depth and self._fd >= 0:
+                self._fs.unlock(self._fd)
+                if self._reopen:
+                    self._close_file()
+        finally:
+            self.threads.release()
+
+    def announce_change(self) -> None:
+        """Call with the lock held, before doing anything other than appending."""
+        stamp = self._name + os.urandom(_HALF)
+        self._fs.stamp_lock(self._fd, stamp)
+        self._stamp = stamp
+
+    def start_afresh(self) -> None:
+        """Trust nothing at the next turn: the directory itself may have been replaced."""
+        self._reopen = True
+
+    def close(self) -> None:
+        with self.threads:
+            self._close_file()
+
+    def abandon(self) -> None:
+        """In a forked child. It shares the parent's lock, so unlocking would free that too."""
+        fd, self._fd = self._fd, -1
+        if fd >= 0:
+            os.close(fd)
+
+    __del__ = abandon
+
+    def _lock_file(self) -> None:
+        if self._fd < 0:
+            self._fd = self._fs.open_lock(self._path)
+        found = self._fs.try_lock(self._fd)
+        if found is None:
+            found = self._fs.wait_for_lock(self._fd)
+        if found != self._stamp:
+            stamp = self._name + found[_HALF:].ljust(_HALF, b"\0")
+            self._fs.stamp_lock(self._fd, stamp)
+            self._on_change(stamp == self._stamp)
+            self._stamp = stamp
+
+    def _close_file(self) -> None:
+        self._stamp = None
+        self._reopen = False
+        try:
+            if self._fd >= 0:  # closing is not enough while a forked child has the descriptor
+                self._fs.unlock(self._fd)
+        finally:
+            self.abandon()

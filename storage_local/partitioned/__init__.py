@@ -1,0 +1,1 @@
+"""Kafka's layout: a directory for each partition, holding segments and their sparse indexes."""

@@ -1,0 +1,117 @@
+"""Read a partition in order while other processes append, roll, cut and delete."""
+
+import os
+
+from ..errors import DamageError, OffsetGoneError, UnknownTopicError, disk_error
+from ..layout import Cursor, StoredBatch
+from .segments import Partition, Run
+
+
+class PartitionCursor(Cursor):
+    def __init__(self, partition: Partition, offset: int) -> None:
+        self.offset = offset
+        self._partition = partition
+        self._run: Run | None = None
+        self._was_last = False  # a listing showed no segment after the run's
+        self._had_directory = False
+
+    def poll(self) -> list[StoredBatch]:
+        # A writer that cuts a tail or repairs a file moves the bytes under us. What is still wrong
+        # after finding our offset afresh is really wrong.
+        doubted = None
+        while True:
+            try:
+                return self._advance()
+            except (DamageError, FileNotFoundError) as error:
+                self._run = None
+                if str(error) != doubted:
+                    doubted = str(error)
+                elif isinstance(error, OSError):
+                    raise disk_error(error) from error
+                else:
+                    raise
+            except OSError as error:
+                raise disk_error(error) from error
+
+    def _advance(self) -> list[StoredBatch]:
+        following = None
+        while run := self._run or self._seek():
+            if batches := run.step():
+                if batches[-1].header.last_offset < self.offset:
+                    continue
+                if batches[0].header.last_offset < self.offset:
+                    batches = [b for b in batches if b.header.last_offset >= self.offset]
+                self.offset = run.place.offset
+                return batches
+            if run.problem and self._skip_damage(run, run.problem):
+                continue
+            if following is not None:
+                self._cross(run, following)
+                following = None
+            # Read once more after seeing a later segment: this one may have grown just before.
+            elif (following := self._following(run)) is None:
+                break
+        return []
+
+    def _seek(self) -> Run | None:
+        partition = self._partition
+        base = partition.base_for(self.offset)
+        if base is None:
+            exists = os.path.isdir(partition.directory)
+            if self._had_directory and not exists:
+                raise UnknownTopicError(f"{partition.directory} has been deleted")
+            self._had_directory = exists
+            return None
+        self._had_directory = True
+        if 0 < self.offset < base:
+            raise OffsetGoneError(
+                f"offset {self.offset} of {partition.name} has been deleted: "
+                f"the oldest kept is {base}"
+            )
+        segment = partition.segment(base)
+        self._run = Run(segment, segment.place_before(self.offset))
+        self._was_last = False
+        return self._run
+
+    def _skip_damage(self, run: Run, problem: str) -> bool:
+        """Step over damage that lies before our offset. False if there is only a torn tail."""
+        segment, place = run.segment, run.place
+        resume = segment.resume_after(place, problem)
+        if resume is None:
+            if place.offset <= self.offset and not self._still_in_step(run):
+                raise DamageError(segment.log, place.position, problem)
+            return False
+        if resume.offset > self.offset and resume != place:
+            raise DamageError(segment.log, place.position, problem)
+        self._run = Run(segment, resume)  # `resume == place` if a writer has just finished it
+        return True
+
+    def _still_in_step(self, run: Run) -> bool:
+        """False if the log was cut and rewritten, leaving us in the middle of a batch."""
+        return run.segment.end_offset() <= run.place.offset
+
+    def _following(self, run: Run) -> int | None:
+        partition, segment, place = self._partition, run.segment, run.place
+        if place.position and partition.fs.size(partition.segment(place.offset).log) is not None:
+            return place.offset
+        if self._was_last:
+            return None
+        following = next((base for base in partition.bases() if base > segment.base), None)
+        self._was_last = following is None
+        return following
+
+    def _cross(self, run: Run, base: int) -> None:
+        segment, place = run.segment, run.place
+        if run.problem:
+            raise DamageError(segment.log, place.position, run.problem)
+        if segment.dense and base != place.offset:
+            raise DamageError(segment.log, place.position, gap_problem(place.offset, base))
+        following = self._partition.segment(base)
+        self._run = Run(following, following.place_before(self.offset))
+        self._was_last = False
+
+
+def gap_problem(end: int, next_base: int) -> str:
+    if next_base < end:
+        return f"offsets {next_base} to {end - 1} are also in the next segment"
+    return f"offsets {end} to {next_base - 1} are missing: the next segment starts at {next_base}"

@@ -1,0 +1,116 @@
+"""Kafka's sparse .index and .timeindex: what goes into them, and how they are searched.
+
+Both follow from the log alone, entry for entry. So any writer can carry on from any other, and
+two that write the same entry write the same bytes to the same place.
+"""
+
+import struct
+from bisect import bisect_right
+from collections.abc import Iterable
+
+from ..drain import Summary
+from ..fs import FileSystem
+
+OFFSET_ENTRY = struct.Struct(">ii")  # a batch's last offset, less the segment's base; its position
+TIME_ENTRY = struct.Struct(">qi")  # the largest timestamp so far; the batch that first had it
+INTERVAL = 4096
+NO_TIMESTAMP = -1
+INT32_MAX = 2**31 - 1
+
+_WARM_BYTES = 8192
+_PAGE_ENTRIES = 2048
+
+
+class IndexFile:
+    """An index on disk. Its entries are hints, which the caller checks against the log."""
+
+    def __init__(self, fs: FileSystem, path: str, entry: struct.Struct) -> None:
+        self._fs = fs
+        self._path = path
+        self._entry = entry
+
+    def floor(self, key: int) -> tuple[int, int, int] | None:
+        """The last entry whose first field is at most `key`: its number and its two fields."""
+        try:
+            return self._floor(key)
+        except (FileNotFoundError, struct.error):  # deleted or cut while we searched
+            return None
+
+    def _floor(self, key: int) -> tuple[int, int, int] | None:
+        size = self._entry.size
+        high = (self._fs.size(self._path) or 0) // size
+        # Most searches are for the newest entries. Kafka's warm section keeps those searches to
+        # the file's last pages, which stay cached, where a plain bisection would touch cold ones.
+        low = max(0, high - 1 - _WARM_BYTES // size)
+        if low and self._key(self._read(low, 1), 0) > key:
+            low, high = 0, low
+        while high - low > _PAGE_ENTRIES:
+            middle = (low + high) // 2
+            if self._key(self._read(middle, 1), 0) > key:
+                high = middle
+            else:
+                low = middle
+        page = self._read(low, high - low)
+        found = bisect_right(range(high - low), key, key=lambda n: self._key(page, n)) - 1
+        if found < 0:
+            return None
+        first, second = self._entry.unpack_from(page, found * size)
+        return low + found, first, second
+
+    def _read(self, first: int, count: int) -> bytes:
+        return self._fs.read(self._path, first * self._entry.size, count * self._entry.size)
+
+    def _key(self, page: bytes, number: int) -> int:
+        first: int
+        first, second = self._entry.unpack_from(page, number * self._entry.size)
+        return first if first or second else 2**64  # a broker pads with zeros
+
+
+class Indexer:
+    """Follows a segment batch by batch, and gathers the index entries that are not yet written."""
+
+    def __init__(self, base: int) -> None:
+        self.base = base
+        self.size = 0
+        self.next_offset = base
+        self.first_timestamp = NO_TIMESTAMP
+        self.max_timestamp = NO_TIMESTAMP
+        self.offset_of_max = base
+        self.indexed_position = 0
+        self.indexed_timestamp = NO_TIMESTAMP
+        self.offset_entries = bytearray()
+        self.time_entries = bytearray()
+
+    def add(
+        self, batches: Iterable[Summary], max_bytes: int = INT32_MAX, max_age: int = 2**64
+    ) -> int:
+        """Take batches until one belongs in a new segment, and return how many were taken."""
+        taken = 0
+        position = self.size
+        for size, last_offset, timestamp in batches:
+            if not position:
+                self.first_timestamp = timestamp
+            elif (
+                position + size > max_bytes
+                or last_offset - self.base > INT32_MAX
+                or (timestamp - self.first_timestamp > max_age and self.first_timestamp >= 0)
+            ):
+                break
+            if timestamp > self.max_timestamp:
+                self.max_timestamp = timestamp
+                self.offset_of_max = last_offset
+            if position - self.indexed_position > INTERVAL:
+                self.offset_entries += OFFSET_ENTRY.pack(last_offset - self.base, position)
+                self.indexed_position = position
+                self.index_time()
+            position += size
+            self.next_offset = last_offset + 1
+            taken += 1
+        self.size = position
+        return taken
+
+    def index_time(self) -> None:
+        """Also called as a segment is sealed, so that its last entry has its largest timestamp."""
+        if self.max_timestamp > self.indexed_timestamp:
+            self.time_entries += TIME_ENTRY.pack(self.max_timestamp, self.offset_of_max - self.base)
+            self.indexed_timestamp = self.max_timestamp

@@ -1,0 +1,217 @@
+"""Kafka's layout, as a Store sees it."""
+
+import os
+import re
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import TypeVar
+
+from ..drain import OPENING, Write, number_batches
+from ..errors import StoreError, disk_error
+from ..fs import write_error
+from ..layout import Buffers, Cursor, Layout, Site
+from ..segment import warn
+from ..topics import Topic, is_topic_name
+from .cursor import PartitionCursor
+from .retention import apply_retention
+from .segments import Partition
+from .writer import PartitionWriter
+
+_Result = TypeVar("_Result")
+
+_PARTITION = re.compile(r"(.+)-(0|[1-9][0-9]{0,4})")
+_BROKER_METADATA = "__cluster_metadata"  # KRaft's own log, which is no topic
+
+
+class PartitionedLayout(Layout):
+    name = "partitioned"
+
+    def __init__(self, site: Site) -> None:
+        super().__init__(site)
+        self._partitions: dict[tuple[str, int], Partition] = {}
+        self._writers: dict[tuple[str, int], PartitionWriter] = {}
+        self._turn = 0  # rises whenever another writer has had the lock
+
+    def discover(self) -> dict[str, int]:
+        counts: dict[str, int] = {}
+        for topic, number, path in self._directories():
+            if number >= counts.get(topic, 0) and os.path.isdir(path):
+                counts[topic] = number + 1
+        return counts
+
+    def cursor(self, topic: Topic, partition: int, offset: int) -> Cursor:
+        return PartitionCursor(self._partition(topic, partition), offset)
+
+    def start_offset(self, topic: Topic, partition: int) -> int:
+        return min(self._partition(topic, partition).bases(), default=0)
+
+    def end_offset(self, topic: Topic, partition: int) -> int:
+        found = self._partition(topic, partition)
+        return _over_segments(found, lambda b: found.segment(b[-1]).end_offset() if b else 0)
+
+    def offset_for_time(self, topic: Topic, partition: int, timestamp_ms: int) -> int | None:
+        found = self._partition(topic, partition)
+        return _over_segments(found, partial(_offset_for_time, found, timestamp_ms))
+
+    def size(self, topic: Topic, partition: int) -> int:
+        found = self._partition(topic, partition)
+        return sum(self.site.fs.size(found.segment(base).log) or 0 for base in found.bases())
+
+    def sync(self, topic: Topic, partition: int, from_offset: int) -> None:
+        found = self._partition(topic, partition)
+        bases = found.bases()
+        for base in reversed(bases):
+            with suppress(FileNotFoundError):  # retention took it
+                self.site.fs.sync(found.segment(base).log)
+            if base <= from_offset:
+                break
+        if bases and (not from_offset or bases[-1] >= from_offset):
+            self.site.fs.sync(found.directory)
+            self.site.fs.sync(self.site.root)
+
+    def append(self, entries: Sequence[tuple[Topic, int, Buffers]]) -> list[int | StoreError]:
+        results: list[int | StoreError] = []
+        writes: list[Write] = []
+        owners: list[tuple[int, PartitionWriter]] = []  # of each write; -1 for an index's
+        try:
+            for topic, partition, batches in entries:
+                try:
+                    writer = self._writer(topic, partition)
+                    if writer.index_is_due():  # entries of earlier drains, so already in the log
+                        writes += writer.take_index_writes()
+                        owners += [(-1, writer)] * 2
+                    indexer = writer.indexer
+                    offset, position = indexer.next_offset, indexer.size
+                    summaries = number_batches(batches, offset)
+                    taken = indexer.add(summaries, topic.segment_bytes, topic.segment_ms)
+                    if taken == len(batches):
+                        log = writer.segment.log
+                        writes.append((log, position, batches, True, self.site.fsync))
+                        owners.append((len(results), writer))
+                    else:
+                        self._write(writes, owners, results)
+                        writer.append_across_rolls(topic, batches, summaries, position, taken)
+                        self._retain_after_roll(topic, partition)
+                    results.append(offset)
+                except (OSError, StoreError) as error:
+                    self._writers.pop((topic.name, partition), None)
+                    results.append(disk_error(error) if isinstance(error, OSError) else error)
+            self._write(writes, owners, results)
+        except BaseException:
+            self._writers.clear()
+            raise
+        return results
+
+    def others_wrote(self, only_appends: bool) -> None:
+        self._turn += 1
+        if not only_appends:
+            self._writers.clear()
+            self._partitions.clear()
+
+    def create_partitions(self, topic: Topic, partitions: range) -> None:
+        for number in partitions:
+            self.site.fs.make_directory(os.path.join(self.site.root, f"{topic.name}-{number}"))
+
+    def delete_topic(self, name: str) -> None:
+        for topic, _, path in self._directories():
+            if topic == name and os.path.isdir(path):
+                self.site.fs.remove_tree(path)
+
+    def apply_retention(self, topics: Sequence[Topic], now_ms: int) -> int:
+        return sum(
+            self._retain(topic, number, now_ms)
+            for topic in topics
+            for number in range(topic.num_partitions)
+        )
+
+    def flush(self) -> None:
+        for writer in list(self._writers.values()):
+            if writer.indexer.offset_entries:
+                self._writer(writer.partition.topic, writer.partition.number).write_indexes()
+
+    def _write(
+        self,
+        writes: list[Write],
+        owners: list[tuple[int, PartitionWriter]],
+        results: list[int | StoreError],
+    ) -> None:
+        """Do and empty `writes`, and put an error in `results` for each entry that failed."""
+        for number, failure in enumerate(self.site.fs.write_files(writes)):
+            if failure:
+                (entry, writer), (path, position, *_) = owners[number], writes[number]
+                self._writers.pop((writer.partition.topic.name, writer.partition.number), None)
+                if entry >= 0:
+                    error: StoreError = write_error(path, failure)
+                    if failure[0] != OPENING:
+                        error = writer.take_back(error, writer.segment, position, [])
+                    results[entry] = error
+        writes.clear()
+        owners.clear()
+
+    def _writer(self, topic: Topic, partition: int) -> PartitionWriter:
+        key = topic.name, partition
+        writer = self._writers.get(key)
+        if writer is None or writer.turn != self._turn:
+            if self._writers.pop(key, None) and writer:
+                writer.catch_up()
+            else:
+                writer = PartitionWriter(self.site, self._partition(topic, partition))
+            writer.turn = self._turn
+            self._writers[key] = writer
+        return writer
+
+    def _retain(self, topic: Topic, partition: int, now_ms: int) -> int:
+        writer = partial(self._writer, topic, partition)
+        try:
+            found = self._partition(topic, partition)
+            return apply_retention(self.site, topic, found, now_ms, writer)
+        except BaseException:
+            self._writers.pop((topic.name, partition), None)
+            raise
+
+    def _retain_after_roll(self, topic: Topic, partition: int) -> None:
+        try:
+            self._retain(topic, partition, time.time_ns() // 1_000_000)
+        except (OSError, StoreError) as error:  # the append itself has succeeded
+            warn(f"retention failed, and will be tried again: {str(error)!r}")
+
+    def _partition(self, topic: Topic, number: int) -> Partition:
+        found = self._partitions.get((topic.name, number))
+        if found is None or found.topic.id != topic.id or not topic.id:
+            found = Partition(self.site.fs, self.site.root, topic, number)
+            self._partitions[topic.name, number] = found
+        return found
+
+    def _directories(self) -> Iterator[tuple[str, int, str]]:
+        for name in self.site.fs.names(self.site.root):
+            match = _PARTITION.fullmatch(name)
+            if match and is_topic_name(match[1]) and match[1] != _BROKER_METADATA:
+                yield match[1], int(match[2]), f"{self.site.root}/{name}"
+
+
+def _over_segments(partition: Partition, look: Callable[[list[int]], _Result]) -> _Result:
+    """Look at the segments, and again if retention deletes one meanwhile."""
+    while True:
+        bases = partition.bases()
+        try:
+            return look(bases)
+        except FileNotFoundError:
+            if partition.bases() == bases:
+                raise
+
+
+def _offset_for_time(partition: Partition, timestamp: int, bases: list[int]) -> int | None:
+    for base in bases:
+        if base == bases[-1] or partition.sealed_max_timestamp(base) >= timestamp:
+            start = partition.segment(base).place_before_time(timestamp)
+            cursor = PartitionCursor(partition, start.offset)
+            while batches := cursor.poll():
+                for batch in batches:
+                    if batch.header.max_timestamp >= timestamp:
+                        for record in batch.records():
+                            if record.timestamp_ms >= timestamp:
+                                return record.offset
+            break
+    return None

@@ -1,0 +1,61 @@
+"""Delete a partition's oldest segments, by Kafka's rules. The store's lock is held."""
+
+from collections.abc import Callable
+
+from ..layout import Site
+from ..topics import Topic
+from .segments import Partition
+from .writer import PartitionWriter, remove_segment
+
+
+def apply_retention(
+    site: Site,
+    topic: Topic,
+    partition: Partition,
+    now_ms: int,
+    writer: Callable[[], PartitionWriter],
+) -> int:
+    """Returns the number of segments deleted."""
+    if topic.retention_ms == topic.retention_bytes == -1:
+        return 0
+    bases = partition.bases()
+    expired = _count_expired(topic, partition, bases, now_ms)
+    if not expired:
+        return 0
+    ends = bases[1 : expired + 1]
+    if expired == len(bases):
+        ends.append(writer().indexer.next_offset)
+    held = site.hold(topic.name, partition.number)
+    ends = [end for end in ends if held is None or end <= held]
+    if len(ends) == len(bases):
+        if ends[-1] == bases[-1]:  # it held only a torn tail
+            ends.pop()
+        else:
+            writer().roll()  # the empty segment's name keeps the next offset
+    if not ends:
+        return 0
+    site.fs.sync(partition.directory)  # or power loss could leave no segment, and offsets restart
+    for base in bases[: len(ends)]:
+        remove_segment(partition.segment(base))
+        partition.forget(base)
+    return len(ends)
+
+
+def _count_expired(topic: Topic, partition: Partition, bases: list[int], now_ms: int) -> int:
+    fs = partition.fs
+    sizes = [fs.size(partition.segment(base).log) or 0 for base in bases]
+    remaining = sum(sizes)
+    for count, (base, size) in enumerate(zip(bases, sizes, strict=True)):
+        is_active = base == bases[-1]
+        remaining -= size
+        if is_active and not size:
+            return count
+        if 0 <= topic.retention_bytes <= remaining:
+            continue
+        if topic.retention_ms < 0:
+            return count
+        segment = partition.segment(base)
+        newest = segment.max_timestamp() if is_active else partition.sealed_max_timestamp(base)
+        if now_ms - (newest if newest >= 0 else fs.modified_ms(segment.log)) <= topic.retention_ms:
+            return count
+    return len(bases)

@@ -1,0 +1,189 @@
+"""Find things in a partition's files. Nothing here writes."""
+
+import os
+import re
+from bisect import bisect_right
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ..errors import InvalidBatchError
+from ..framing import BATCHES
+from ..fs import FileSystem
+from ..layout import StoredBatch
+from ..records.header import HEADER_SIZE, BatchHeader, read_header
+from ..segment import CUT_SHORT, Scan, next_sound
+from ..topics import INT64_MAX, Topic
+from .index import INT32_MAX, NO_TIMESTAMP, OFFSET_ENTRY, TIME_ENTRY, IndexFile
+
+_LOGS = re.compile(r"/(0[0-9]{19})\.log(?=/)")  # in a listing joined by slashes
+
+
+class Place(NamedTuple):
+    """Where a batch starts, and the base offset that it should have."""
+
+    position: int
+    offset: int
+
+
+class BadRange(NamedTuple):
+    """Bytes that are not the batch that should be there. `resume` is the next one that is sound."""
+
+    start: Place
+    problem: str
+    resume: Place | None
+
+
+class Segment:
+    """A .log file and its indexes. If `dense`, each batch must begin where the last one ended."""
+
+    def __init__(self, fs: FileSystem, directory: str, base: int, dense: bool) -> None:
+        self.fs = fs
+        self.base = base
+        self.dense = dense
+        self.start = Place(0, base)
+        stem = f"{directory}/{base:020}"
+        self.log, self.index, self.time_index = f"{stem}.log", f"{stem}.index", f"{stem}.timeindex"
+
+    def walk(self, start: Place) -> Iterator[StoredBatch | BadRange]:
+        """Every sound batch from `start` on, and whatever lies between them."""
+        place: Place | None = start
+        while place:
+            run = Run(self, place)
+            while batches := run.step():
+                yield from batches
+            if not run.problem:
+                return
+            place = self.resume_after(run.place, run.problem)
+            yield BadRange(run.place, run.problem, place)
+
+    def resume_after(self, bad: Place, problem: str) -> Place | None:
+        """The first sound batch at or behind a bad place. None makes that place a tail."""
+        claimed = self.header_at(bad.position)
+        torn = problem == CUT_SHORT and claimed and claimed.base_offset == bad.offset
+
+        def fits(position: int, header: BatchHeader) -> bool:
+            if torn and claimed and self.dense:  # a record's value may itself hold a batch
+                return header.base_offset == claimed.last_offset + 1
+            if position == bad.position and not self._is_followed(position, header):
+                return False  # the CRC leaves out the base offset, so it needs a witness
+            return bad.offset <= header.base_offset <= self.base + INT32_MAX
+
+        found = next_sound(self.fs, self.log, BATCHES, bad.position, fits)
+        return Place(found[0], found[1].base_offset) if found else None
+
+    def header_at(self, position: int) -> BatchHeader | None:
+        try:
+            return read_header(self.fs.read(self.log, position, HEADER_SIZE))
+        except InvalidBatchError:
+            return None
+
+    def place_before(self, offset: int) -> Place:
+        """Where to scan from for `offset`. A wrong index entry only makes the scan longer."""
+        entry = IndexFile(self.fs, self.index, OFFSET_ENTRY).floor(offset - self.base)
+        header = self.indexed_batch(*entry[1:]) if entry else None
+        return Place(entry[2], header.base_offset) if entry and header else self.start
+
+    def indexed_batch(self, relative_offset: int, position: int) -> BatchHeader | None:
+        """The header that an index entry points to, if the entry is true."""
+        header = self.header_at(position) if position >= 0 else None
+        return header if header and header.last_offset == self.base + relative_offset else None
+
+    def place_before_time(self, timestamp: int) -> Place:
+        """Where to scan from for the first record stamped `timestamp` or later."""
+        entry = IndexFile(self.fs, self.time_index, TIME_ENTRY).floor(timestamp - 1)
+        return (entry and self.timed_batch(*entry[1:])) or self.start
+
+    def timed_batch(self, timestamp: int, relative_offset: int) -> Place | None:
+        """The batch that a time index entry points to, if it has that timestamp."""
+        offset = self.base + relative_offset
+        for found in self.walk(self.place_before(offset)):
+            if isinstance(found, StoredBatch) and (header := found.header).last_offset >= offset:
+                true = (header.last_offset, header.max_timestamp) == (offset, timestamp)
+                return Place(found.position, header.base_offset) if true else None
+        return None
+
+    def headers(self, start: Place) -> Iterator[BatchHeader]:
+        return (found.header for found in self.walk(start) if isinstance(found, StoredBatch))
+
+    def end_offset(self) -> int:
+        for start in (self.place_before(INT64_MAX), self.start):
+            if end := max((header.last_offset + 1 for header in self.headers(start)), default=0):
+                return end
+        return self.base
+
+    def max_timestamp(self) -> int:
+        headers = self.headers(self.place_before_time(INT64_MAX))
+        return max((header.max_timestamp for header in headers), default=NO_TIMESTAMP)
+
+    def _is_followed(self, position: int, header: BatchHeader) -> bool:
+        following = self.header_at(position + header.size)
+        return following is not None and following.base_offset == header.last_offset + 1
+
+
+class Run:
+    """Reads sound batches whose offsets follow on, and stops at the first that is not one."""
+
+    def __init__(self, segment: Segment, place: Place) -> None:
+        self.segment = segment
+        self.problem: str | None = None
+        self._offset = place.offset
+        self._scan = Scan(segment.fs, segment.log, BATCHES, place.position)
+
+    @property
+    def place(self) -> Place:
+        return Place(self._scan.position, self._offset)
+
+    def step(self) -> list[StoredBatch]:
+        segment, batches = self.segment, []
+        entries = self._scan.step()
+        self.problem = self._scan.problem
+        for position, header, data in entries:
+            offset = header.base_offset
+            if offset != self._offset and (
+                segment.dense or not self._offset < offset <= segment.base + INT32_MAX
+            ):
+                self.problem = f"bad base offset: {offset}, where {self._offset} should follow"
+                self._scan.position = position
+                break
+            self._offset = offset + header.last_offset_delta + 1
+            batches.append(StoredBatch(header, data, segment.log, position))
+        return batches
+
+
+class Partition:
+    """A partition's directory. Any thread may use it."""
+
+    def __init__(self, fs: FileSystem, root: str, topic: Topic, number: int) -> None:
+        self.fs = fs
+        self.topic = topic
+        self.number = number
+        self.name = f"{topic.name}-{number}"
+        self.directory = os.path.join(root, self.name)
+        self._bases: list[int] = []
+        self._max_timestamps: dict[int, int] = {}  # of sealed segments
+
+    def segment(self, base: int) -> Segment:
+        return Segment(self.fs, self.directory, base, not self.topic.imported)
+
+    def bases(self) -> list[int]:
+        """The base offsets of the segments that are there now, in order."""
+        names = "/".join(self.fs.names(self.directory))
+        self._bases = bases = sorted(map(int, _LOGS.findall(f"/{names}/")))
+        return bases
+
+    def base_for(self, offset: int) -> int | None:
+        """The segment to look in: the last that starts at or before `offset`, or else the first."""
+        bases = self._bases  # a sealed segment that is still there need not be listed again
+        found = bisect_right(bases, offset)
+        if not 0 < found < len(bases) or self.fs.size(self.segment(bases[found - 1]).log) is None:
+            bases = self.bases()
+            found = bisect_right(bases, offset)
+        return bases[max(0, found - 1)] if bases else None
+
+    def sealed_max_timestamp(self, base: int) -> int:
+        if (timestamp := self._max_timestamps.get(base)) is None:
+            timestamp = self._max_timestamps[base] = self.segment(base).max_timestamp()
+        return timestamp
+
+    def forget(self, base: int) -> None:
+        self._max_timestamps.pop(base, None)

@@ -1,0 +1,176 @@
+"""The half of a store that reads. It takes no lock, and creates and repairs nothing."""
+
+import time
+from collections.abc import Callable, Iterator
+from functools import wraps
+from itertools import chain
+from pathlib import Path
+from typing import ParamSpec, TypeVar
+
+from .directory import DEFAULT_LAYOUT, layout_class, read_marker
+from .errors import StoreError, UnknownTopicError, disk_error
+from .layout import Cursor, Layout, Site, StoredBatch
+from .records.record import Record
+from .topics import INT64_MAX, MAX_PARTITIONS, Catalog, Topic, check_number, check_topic_name
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+_SHORTEST_PAUSE = 0.001
+_LONGEST_PAUSE = 0.05
+
+
+def typed_errors(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """Raise DiskError in place of OSError."""
+
+    @wraps(function)
+    def call(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+        try:
+            return function(*args, **kwargs)
+        except OSError as error:
+            raise disk_error(error) from error
+
+    return call
+
+
+class StoreReader:
+    def __init__(self, site: Site, layout: str | None) -> None:
+        self.path = Path(site.root)
+        self._site = site
+        self._catalog = Catalog(site.fs, site.root)
+        self._wanted_layout = layout
+        self._layout = layout_class(layout or DEFAULT_LAYOUT)(site)
+        self._marked = False
+        self._closed = False
+        self._read_marker()
+
+    @property
+    @typed_errors
+    def layout(self) -> Layout:
+        """How the files are arranged. `layout.name` is what `open_store` takes."""
+        if not self._marked:  # the first writer may have come since, and chosen another
+            self._read_marker()
+        return self._layout
+
+    @typed_errors
+    def topics(self) -> list[Topic]:
+        """Every topic, in order of name."""
+        self._check_open()
+        counts = self.layout.discover()
+        names = sorted({*counts, *self._catalog.names()})
+        return [topic for name in names if (topic := self._find(name, counts))]
+
+    @typed_errors
+    def topic(self, name: str) -> Topic:
+        """Raises UnknownTopicError if there is none."""
+        self._check_open()
+        check_topic_name(name)
+        if topic := self._find(name):
+            return topic
+        raise UnknownTopicError(f"there is no topic {name!r} in {self.path}")
+
+    def read(
+        self, topic: str, partition: int, offset: int = 0, *, follow: bool = False
+    ) -> Iterator[Record]:
+        """The records from `offset` on; 0 means from the oldest that is kept.
+
+        With `follow`, wait for more, and for the partition to exist, until the store is closed.
+        """
+        batches = self.read_batches(topic, partition, offset, follow=follow)
+        return chain.from_iterable(batch.records(offset) for batch in batches)
+
+    def read_batches(
+        self, topic: str, partition: int, offset: int = 0, *, follow: bool = False
+    ) -> Iterator[StoredBatch]:
+        """Like `read`, but whole batches as stored. The first may begin before `offset`."""
+        try:
+            cursor = self.cursor(topic, partition, offset)
+        except UnknownTopicError:
+            if not follow:
+                raise
+            cursor = None
+        if cursor and not follow:
+            return chain.from_iterable(iter(cursor.poll, []))
+        return self._follow(cursor, topic, partition, offset)
+
+    @typed_errors
+    def cursor(self, topic: str, partition: int, offset: int = 0) -> Cursor:
+        """A place to `poll()` for batches without waiting, for a reader of many partitions."""
+        check_number("offset", offset, 0)
+        found = self._topic_with(topic, partition)
+        return self.layout.cursor(found, partition, offset)
+
+    @typed_errors
+    def start_offset(self, topic: str, partition: int) -> int:
+        """The offset of the oldest record that is kept."""
+        found = self._topic_with(topic, partition)
+        return self.layout.start_offset(found, partition)
+
+    @typed_errors
+    def end_offset(self, topic: str, partition: int) -> int:
+        """The offset that the next record will get."""
+        found = self._topic_with(topic, partition)
+        return self.layout.end_offset(found, partition)
+
+    @typed_errors
+    def offset_for_time(self, topic: str, partition: int, timestamp_ms: int) -> int | None:
+        """The offset of the first record stamped at or after this time, or None if none is."""
+        check_number("timestamp_ms", timestamp_ms, -INT64_MAX)
+        found = self._topic_with(topic, partition)
+        return self.layout.offset_for_time(found, partition, timestamp_ms)
+
+    @typed_errors
+    def size(self, topic: str, partition: int) -> int:
+        """The bytes that a partition's batches take."""
+        found = self._topic_with(topic, partition)
+        return self.layout.size(found, partition)
+
+    def _follow(
+        self, cursor: Cursor | None, topic: str, partition: int, offset: int
+    ) -> Iterator[StoredBatch]:
+        pause = _SHORTEST_PAUSE
+        while not self._closed:
+            if cursor is None and (found := self._find(topic)) and partition < found.num_partitions:
+                cursor = self.layout.cursor(found, partition, offset)
+            if cursor and (batches := cursor.poll()):
+                yield from batches
+                pause = _SHORTEST_PAUSE
+            else:
+                time.sleep(pause)
+                pause = min(2 * pause, _LONGEST_PAUSE)
+
+    @typed_errors
+    def _find(self, name: str, counts: dict[str, int] | None = None) -> Topic | None:
+        if topic := self._catalog.load(name):
+            return topic
+        count = (self.layout.discover() if counts is None else counts).get(name)
+        if not count or self._catalog.is_being_deleted(name):
+            return None
+        # A writer may have made both the file and the directories since we looked for the file.
+        return self._catalog.load(name) or Topic(name, count, imported=True)
+
+    def _topic_with(self, name: str, partition: int) -> Topic:
+        check_number("partition", partition, 0, MAX_PARTITIONS - 1)
+        topic = self.topic(name)
+        if partition >= topic.num_partitions:
+            raise UnknownTopicError(
+                f"topic {name!r} has no partition {partition}: "
+                f"its last is {topic.num_partitions - 1}"
+            )
+        return topic
+
+    def _read_marker(self) -> None:
+        found = read_marker(self._site.fs, self._site.root)
+        self._marked = found is not None
+        wanted = self._wanted_layout
+        unmarked_partitions = not found and wanted not in (None, DEFAULT_LAYOUT)
+        if unmarked_partitions and layout_class(DEFAULT_LAYOUT)(self._site).discover():
+            found = DEFAULT_LAYOUT
+        if found and found != self._layout.name:
+            if wanted:
+                raise StoreError(f"{self.path} has the {found} layout, not {wanted}")
+            self._layout = layout_class(found)(self._site)
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise StoreError(f"the store at {self.path} is closed")

@@ -1,0 +1,126 @@
+"""Topics: their names, their settings, and the files under `topics/` that keep them."""
+
+import json
+import os
+import re
+from typing import Any
+
+import attrs
+
+from .errors import DamageError, InvalidArgumentError
+from .fs import FileSystem
+
+MAX_PARTITIONS = 100_000  # so that the longest name, a dash and a number fit in a file name
+INT64_MAX = 2**63 - 1
+SETTINGS = ("segment_bytes", "segment_ms", "retention_bytes", "retention_ms")
+
+_MAX_NAME = 249
+_NAME = re.compile(r"(%RETRY%|%DLQ%)?[A-Za-z0-9._-]+")
+_MAX_FILE = 1 << 16
+
+
+def is_topic_name(name: str) -> bool:
+    return len(name) <= _MAX_NAME and name not in (".", "..") and bool(_NAME.fullmatch(name))
+
+
+def check_topic_name(name: object) -> None:
+    """Kafka's rule, and RocketMQ's prefixes %RETRY% and %DLQ%. Raises InvalidArgumentError."""
+    if not isinstance(name, str):
+        raise InvalidArgumentError(f"topic must be a str, not {type(name).__name__}")
+    if not is_topic_name(name):
+        shown = repr(name[:60]) + ("..." if len(name) > 60 else "")
+        raise InvalidArgumentError(
+            f"topic {shown} is not a valid name: use 1 to {_MAX_NAME} of the characters "
+            "A-Z a-z 0-9 . _ - (but not '.' or '..')"
+        )
+
+
+def check_number(name: str, value: object, least: int, most: int = INT64_MAX) -> None:
+    if not isinstance(value, int) or isinstance(value, bool) or not least <= value <= most:
+        span = f"of at least {least}" if most == INT64_MAX else f"from {least} to {most}"
+        raise InvalidArgumentError(f"{name} must be a whole number {span}, not {value!r:.60}")
+
+
+def _number(default: int, least: int, most: int = INT64_MAX) -> Any:
+    return attrs.field(
+        default=default,
+        validator=lambda _, field, value: check_number(field.name, value, least, most),
+    )
+
+
+@attrs.frozen
+class Topic:
+    """A topic and its settings. A retention limit of -1 means none."""
+
+    name: str
+    num_partitions: int = _number(1, 1, MAX_PARTITIONS)
+    segment_bytes: int = _number(1 << 30, 1, 2**31 - 1)
+    segment_ms: int = _number(7 * 24 * 3_600_000, 1)
+    retention_bytes: int = _number(-1, -1)
+    retention_ms: int = _number(-1, -1)
+    #: Tells this topic from an earlier one of the same name. Empty until it has a settings file.
+    id: str = attrs.field(default="", repr=False, validator=attrs.validators.instance_of(str))
+    #: The topic came from a broker, where compaction may have left gaps between offsets.
+    imported: bool = attrs.field(default=False, repr=False)
+
+
+def new_id() -> str:
+    return os.urandom(8).hex()
+
+
+def with_settings(topic: Topic, settings: dict[str, int | None]) -> Topic:
+    """A copy with these settings. None leaves one as it is."""
+    for name in settings.keys() - {"num_partitions", *SETTINGS}:
+        raise InvalidArgumentError(f"unknown topic setting {name!r}: use {', '.join(SETTINGS)}")
+    changes: dict[str, Any] = {name: value for name, value in settings.items() if value is not None}
+    return attrs.evolve(topic, **changes)
+
+
+class Catalog:
+    """The settings files. While a topic is being deleted, its file is named NAME.gone."""
+
+    def __init__(self, fs: FileSystem, root: str) -> None:
+        self._fs = fs
+        self._root = root
+        self.directory = os.path.join(root, "topics")
+
+    def names(self, suffix: str = ".json") -> list[str]:
+        files = (name for name in self._fs.names(self.directory) if name.endswith(suffix))
+        return sorted(filter(is_topic_name, (name.removesuffix(suffix) for name in files)))
+
+    def path(self, name: str, suffix: str = ".json") -> str:
+        return os.path.join(self.directory, name + suffix)
+
+    def load(self, name: str) -> Topic | None:
+        path = self.path(name)
+        try:
+            return Topic(name, **json.loads(self._fs.read(path, 0, _MAX_FILE)))
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except (ValueError, TypeError, RecursionError) as error:
+            position = getattr(error, "pos", 0)
+            raise DamageError(path, position, f"not a topic's settings: {error}") from None
+
+    def save(self, topic: Topic) -> None:
+        fields = attrs.asdict(topic)
+        del fields["name"]
+        self._fs.make_directory(self.directory)
+        self._fs.replace(self.path(topic.name), json.dumps(fields, indent=2).encode() + b"\n")
+
+    def sync(self) -> None:
+        self._fs.sync(self.directory)
+        self._fs.sync(self._root)
+
+    def begin_deletion(self, name: str) -> None:
+        self._fs.make_directory(self.directory)
+        self._fs.create(self.path(name))  # an imported topic may have none
+        self._fs.rename(self.path(name), self.path(name, ".gone"))
+        self.sync()
+
+    def is_being_deleted(self, name: str) -> bool:
+        return self._fs.size(self.path(name, ".gone")) is not None
+
+    def end_deletion(self, name: str) -> None:
+        self._fs.sync(self._root)  # or power loss could bring records back without the file
+        self._fs.remove(self.path(name, ".gone"))
+        self._fs.sync(self.directory)
