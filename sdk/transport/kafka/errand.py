@@ -1,0 +1,68 @@
+"""A question that any broker can answer.
+
+It goes to the most promising broker, and to the next as well if that one fails or is slow, so that
+a stalled broker delays it only briefly.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+from storage_local.records.header import Bytes
+
+from ..network.address import Address
+from .brokers import Brokers
+from .failure import Failure
+from .protocol import Api
+from .wire import Reader
+
+_PATIENCE = 0.5
+
+
+class Errand(ABC):
+    api: Api
+    expects_reply = True
+
+    def __init__(self, brokers: Brokers) -> None:
+        self.done = False
+        self._brokers = brokers
+        self._asked: set[Address] = set()
+        self._unanswered = 0
+        self._failure: Failure | None = None
+        self._ask_next_at = 0.0
+
+    @abstractmethod
+    def body(self, version: int) -> Sequence[Bytes]: ...
+
+    @abstractmethod
+    def take(self, reply: Reader, version: int) -> None:
+        """Act on an answer. There may be several, and one may come after `give_up`."""
+
+    @abstractmethod
+    def give_up(self, failure: Failure) -> None: ...
+
+    def advance(self, now: float) -> float:
+        """Returns when to call again."""
+        while not self.done and now >= self._ask_next_at:
+            if connection := self._brokers.most_promising(excluded=self._asked):
+                self._asked.add(connection.address)
+                self._unanswered += 1
+                self._ask_next_at = now + _PATIENCE
+                connection.send(self, now)
+            elif self._failure and (self._failure.retriable or not self._unanswered):
+                self.done = True
+                self.give_up(self._failure)
+            else:  # a refusal is not final while another broker may yet answer
+                self._ask_next_at = math.inf
+        return math.inf if self.done else self._ask_next_at
+
+    def answered(self, reply: Reader | None, version: int, now: float) -> None:
+        assert reply
+        self.take(reply, version)
+        self.done = True
+
+    def failed(self, failure: Failure, now: float) -> None:
+        self._unanswered -= 1
+        if self._failure is None or self._failure.retriable:  # a refusal says more than silence
+            self._failure = failure
+        self._ask_next_at = now

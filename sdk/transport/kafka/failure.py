@@ -1,0 +1,131 @@
+"""Why a request came to nothing, and what each of Kafka's error codes means for a producer."""
+
+from enum import IntEnum
+
+from attrs import frozen
+
+from ..network.address import Address
+from ..network.channel import Broken
+
+
+@frozen
+class Failure:
+    reason: str
+    retriable: bool = True
+    may_be_written: bool = False
+    #: The broker's error code, if a broker answered.
+    code: int | None = None
+    #: The broker's own explanation.
+    detail: str = ""
+    cause: BaseException | None = None
+
+
+class Code(IntEnum):
+    UNKNOWN_SERVER_ERROR = -1
+    CORRUPT_MESSAGE = 2
+    UNKNOWN_TOPIC_OR_PARTITION = 3
+    LEADER_NOT_AVAILABLE = 5
+    NOT_LEADER_OR_FOLLOWER = 6
+    REQUEST_TIMED_OUT = 7
+    REPLICA_NOT_AVAILABLE = 9
+    MESSAGE_TOO_LARGE = 10
+    NETWORK_EXCEPTION = 13
+    COORDINATOR_LOAD_IN_PROGRESS = 14
+    COORDINATOR_NOT_AVAILABLE = 15
+    NOT_COORDINATOR = 16
+    INVALID_TOPIC_EXCEPTION = 17
+    RECORD_LIST_TOO_LARGE = 18
+    NOT_ENOUGH_REPLICAS = 19
+    NOT_ENOUGH_REPLICAS_AFTER_APPEND = 20
+    INVALID_REQUIRED_ACKS = 21
+    TOPIC_AUTHORIZATION_FAILED = 29
+    CLUSTER_AUTHORIZATION_FAILED = 31
+    INVALID_TIMESTAMP = 32
+    UNSUPPORTED_SASL_MECHANISM = 33
+    ILLEGAL_SASL_STATE = 34
+    UNSUPPORTED_VERSION = 35
+    INVALID_REPLICATION_FACTOR = 38
+    INVALID_REQUEST = 42
+    UNSUPPORTED_FOR_MESSAGE_FORMAT = 43
+    POLICY_VIOLATION = 44
+    OUT_OF_ORDER_SEQUENCE_NUMBER = 45
+    DUPLICATE_SEQUENCE_NUMBER = 46
+    INVALID_PRODUCER_EPOCH = 47
+    KAFKA_STORAGE_ERROR = 56
+    SASL_AUTHENTICATION_FAILED = 58
+    UNKNOWN_PRODUCER_ID = 59
+    FENCED_LEADER_EPOCH = 74
+    UNKNOWN_LEADER_EPOCH = 75
+    UNSUPPORTED_COMPRESSION_TYPE = 76
+    INVALID_RECORD = 87
+    THROTTLING_QUOTA_EXCEEDED = 89
+    UNKNOWN_TOPIC_ID = 100
+
+
+#: The batch was not stored, because its sequence does not follow the broker's last.
+OUT_OF_SEQUENCE = {Code.OUT_OF_ORDER_SEQUENCE_NUMBER, Code.UNKNOWN_PRODUCER_ID}
+# Another broker may lead the partition now.
+_STALE_LEADER = {
+    Code.UNKNOWN_TOPIC_OR_PARTITION,
+    Code.LEADER_NOT_AVAILABLE,
+    Code.NOT_LEADER_OR_FOLLOWER,
+    Code.REPLICA_NOT_AVAILABLE,
+    Code.NETWORK_EXCEPTION,
+    Code.KAFKA_STORAGE_ERROR,
+    Code.FENCED_LEADER_EPOCH,
+    Code.UNKNOWN_LEADER_EPOCH,
+    Code.UNKNOWN_TOPIC_ID,
+}
+_RETRIABLE = {
+    *OUT_OF_SEQUENCE,
+    *_STALE_LEADER,
+    Code.CORRUPT_MESSAGE,
+    Code.REQUEST_TIMED_OUT,
+    Code.COORDINATOR_LOAD_IN_PROGRESS,
+    Code.COORDINATOR_NOT_AVAILABLE,
+    Code.NOT_COORDINATOR,
+    Code.NOT_ENOUGH_REPLICAS,
+    Code.NOT_ENOUGH_REPLICAS_AFTER_APPEND,
+    Code.THROTTLING_QUOTA_EXCEEDED,
+}
+# A leader can give these after it has appended the batch, while it waits for its followers.
+_AFTER_APPEND = {
+    Code.UNKNOWN_SERVER_ERROR,
+    Code.NOT_LEADER_OR_FOLLOWER,
+    Code.REQUEST_TIMED_OUT,
+    Code.NETWORK_EXCEPTION,
+    Code.NOT_ENOUGH_REPLICAS_AFTER_APPEND,
+    Code.KAFKA_STORAGE_ERROR,
+}
+_NAMES = {code.value: code.name for code in Code}
+_HINTS: dict[int, str] = {
+    Code.UNKNOWN_TOPIC_OR_PARTITION: "the cluster has no such topic or partition",
+    Code.MESSAGE_TOO_LARGE: "batch_size or the record exceeds the topic's max.message.bytes",
+    Code.RECORD_LIST_TOO_LARGE: "batch_size or the record exceeds the topic's segment.bytes",
+    Code.NOT_ENOUGH_REPLICAS: "fewer replicas are in sync than min.insync.replicas",
+    Code.TOPIC_AUTHORIZATION_FAILED: "this user may not write to the topic",
+    Code.CLUSTER_AUTHORIZATION_FAILED: "this user may not write with enable_idempotence",
+}
+_LONGEST_QUOTE = 300
+
+
+def refusal(what: str, code: int, detail: str = "") -> Failure:
+    """The failure for an error code. `detail` is the broker's own explanation."""
+    reason = f"{what}: {code_name(code)}"
+    if explanation := _HINTS.get(code) or detail:
+        reason += f": {quoted(explanation)}"
+    uncertain = code in _AFTER_APPEND or code not in _NAMES
+    return Failure(reason, code in _RETRIABLE, uncertain, code, detail)
+
+
+def broker_failure(address: Address, error: Broken) -> Failure:
+    return Failure(f"Kafka broker {address} {error}", error.retriable, cause=error.__cause__)
+
+
+def code_name(code: int) -> str:
+    return _NAMES.get(code, f"error code {code}")
+
+
+def quoted(text: str) -> str:
+    """A peer's words, short and safe to print."""
+    return repr(text[:_LONGEST_QUOTE])[1:-1]

@@ -1,0 +1,103 @@
+"""SASL PLAIN (RFC 4616) and SCRAM (RFC 5802), and where their credentials come from.
+
+An exchange is a generator: it yields our tokens and is sent the broker's.
+"""
+
+import hashlib
+import hmac
+import re
+import secrets
+from base64 import b64decode, b64encode
+from collections.abc import Generator
+
+from attrs import field, frozen
+
+from ...config.kafka import KafkaOptions
+from ...errors import InvalidValueError
+from ..network.channel import Broken
+
+Exchange = Generator[bytes, bytes, None]
+
+_HASHES = {"SCRAM-SHA-256": "sha256", "SCRAM-SHA-512": "sha512"}
+# Fewer would weaken the password, and many more would let a broker stall the sender.
+_ITERATIONS = range(4096, 100_001)
+_JAAS_MODULE = re.compile(r"\s*[\w.]*\.(Plain|Scram)LoginModule\s")
+_JAAS_OPTION = re.compile(r"""(\w+)\s*=\s*(?:"((?:\\.|[^"\\])*)"|'((?:\\.|[^'\\])*)'|([^\s;]+))""")
+
+
+@frozen
+class Credentials:
+    mechanism: str
+    username: str
+    password: str = field(repr=False)
+
+    def exchange(self) -> Exchange:
+        if self.mechanism == "PLAIN":
+            yield f"\0{self.username}\0{self.password}".encode()
+        else:
+            yield from scram(self, secrets.token_hex(16))
+
+
+def credentials_from(options: KafkaOptions) -> Credentials:
+    if options.sasl_mechanism is None:
+        raise InvalidValueError(
+            f"security_protocol {options.security_protocol!r} needs sasl_mechanism: "
+            "'PLAIN', 'SCRAM-SHA-256' or 'SCRAM-SHA-512'"
+        )
+    username, password = (_credential(options, part) for part in ("username", "password"))
+    return Credentials(options.sasl_mechanism, username, password)
+
+
+def _credential(options: KafkaOptions, part: str) -> str:
+    name = options.one_of(f"sasl_{part}", f"sasl_plain_{part}", "sasl_jaas_config")
+    if name is None:
+        raise InvalidValueError(f"sasl_mechanism {options.sasl_mechanism!r} needs sasl_{part}")
+    value: str = getattr(options, name)
+    if name == "sasl_jaas_config":
+        value = _read_jaas(value).get(part, "")
+    if not value or re.search("[\0\ud800-\udfff]", value):
+        raise InvalidValueError(f"{name} must hold a {part}: text that is not empty and has no NUL")
+    return value
+
+
+def _read_jaas(text: str) -> dict[str, str]:
+    if not _JAAS_MODULE.match(text):
+        raise InvalidValueError("sasl_jaas_config must name PlainLoginModule or ScramLoginModule")
+    return {
+        name: re.sub(r"\\(.)", r"\1", "".join(value)) for name, *value in _JAAS_OPTION.findall(text)
+    }
+
+
+def scram(credentials: Credentials, nonce: str) -> Exchange:
+    """Like Kafka, this takes the password as UTF-8 and does not normalise it."""
+    digest = _HASHES[credentials.mechanism]
+    username = credentials.username.replace("=", "=3D").replace(",", "=2C")
+    first = f"n={username},r={nonce}".encode()
+    challenge = yield b"n,," + first
+
+    joint_nonce, salt, iterations = _read_challenge(challenge, nonce.encode())
+    salted = hashlib.pbkdf2_hmac(digest, credentials.password.encode(), salt, iterations)
+    final = b"c=biws,r=" + joint_nonce
+    transcript = b",".join([first, challenge, final])
+    client_key = hmac.digest(salted, b"Client Key", digest)
+    signature = hmac.digest(hashlib.new(digest, client_key).digest(), transcript, digest)
+    proof = bytes(a ^ b for a, b in zip(client_key, signature, strict=True))
+    verdict = yield final + b",p=" + b64encode(proof)
+
+    expected = hmac.digest(hmac.digest(salted, b"Server Key", digest), transcript, digest)
+    if not hmac.compare_digest(verdict.split(b",")[0], b"v=" + b64encode(expected)):
+        raise Broken("failed SCRAM: it did not prove that it knows the password", retriable=False)
+
+
+def _read_challenge(challenge: bytes, nonce: bytes) -> tuple[bytes, bytes, int]:
+    try:
+        parts = {part[:2]: part[2:] for part in challenge.split(b",")}
+        joint_nonce, salt, iterations = parts[b"r="], b64decode(parts[b"s="]), int(parts[b"i="])
+    except (KeyError, ValueError):
+        raise Broken("sent a malformed SCRAM challenge", retriable=False) from None
+    if not joint_nonce.startswith(nonce):
+        raise Broken("sent a SCRAM challenge for another login", retriable=False)
+    if iterations not in _ITERATIONS:
+        allowed = f"{_ITERATIONS[0]} to {_ITERATIONS[-1]}"
+        raise Broken(f"asked for a SCRAM iteration count outside {allowed}", retriable=False)
+    return joint_nonce, salt, iterations

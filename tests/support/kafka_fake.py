@@ -1,0 +1,272 @@
+"""A small, strict Kafka cluster in threads. It checks CRCs and sequences as a broker does.
+
+It shares no protocol code with the client. `script` holds what happens to the next batches:
+
+    an error code     refuse it               AfterStoring(code)   store it, then give the code
+    HANG_UP           close before storing    LOSE_ACK             store it, then close
+    bytes             answer with these       None                 behave
+"""
+
+import contextlib
+import io
+import struct
+import threading
+import time
+from collections import defaultdict, deque
+from functools import partial
+from typing import NamedTuple
+
+from crc32c import crc32c
+
+from storage_local.records.decoder import decode_batch
+
+from .kafka_sockets import Server, framed, read_frame
+
+HANG_UP, LOSE_ACK = "hang up", "lose the acknowledgement"
+_SEQUENCES = 2**31
+
+
+class AfterStoring(NamedTuple):
+    code: int
+
+
+class _HangUp(Exception):
+    def __init__(self, last_words=b""):
+        self.last_words = last_words
+
+
+class _Request(io.BytesIO):
+    def take(self, layout):
+        values = struct.unpack(">" + layout, self.read(struct.calcsize(">" + layout)))
+        return values if len(values) > 1 else values[0]
+
+    def string(self):
+        return self.read(max(self.take("h"), 0)).decode()
+
+
+def _pack(layout, *values):
+    return struct.pack(">" + layout, *values)
+
+
+def _string(text):
+    return _pack("h", len(text)) + text.encode()
+
+
+def _array(items):
+    items = list(items)
+    return _pack("i", len(items)) + b"".join(items)
+
+
+class Log:
+    def __init__(self):
+        self.batches = []
+        self.end = 0
+        #: By producer id: its epoch, and (first sequence, last, offset) of its last five batches.
+        self.producers = {}
+
+    def append(self, batch):
+        """Returns an error code, an offset and a message."""
+        base, length, _, magic, crc, flags, last_delta = struct.unpack_from(">qiibIhi", batch)
+        producer, epoch, first, count = struct.unpack_from(">qhii", batch, 43)
+        if crc != crc32c(batch[21:]):
+            return 2, -1, ""
+        if (base, length, magic, last_delta, flags >> 4) != (0, len(batch) - 12, 2, count - 1, 0):
+            return 87, -1, "invalid header"
+        if producer >= 0:
+            last = (first + last_delta) % _SEQUENCES
+            if verdict := self._check_sequence(producer, epoch, first, last):
+                return verdict
+        self.batches.append(_pack("q", self.end) + batch[8:])
+        self.end += count
+        return 0, self.end - count, ""
+
+    def _check_sequence(self, producer, epoch, first, last):
+        known_epoch, recent = self.producers.get(producer, (epoch, deque(maxlen=5)))
+        if epoch < known_epoch:
+            return 47, -1, ""
+        if epoch > known_epoch:
+            if first:
+                return 45, -1, "Invalid sequence number for new epoch"
+            recent = deque(maxlen=5)
+        for *sequences, offset in recent:
+            if sequences == [first, last]:
+                return 0, offset, ""
+        if recent and first != (recent[-1][1] + 1) % _SEQUENCES:
+            numbers = (
+                f"{first} (incoming seq. number), {recent[-1][1]} (current end sequence number)"
+            )
+            return 45, -1, f"Out of order sequence number: {numbers}"
+        recent.append((first, last, self.end))
+        self.producers[producer] = epoch, recent
+        return None
+
+
+class FakeKafka:
+    def __init__(self, brokers=1, partitions=1):
+        #: Each topic's leader by partition; -1 is none. Unknown topics get `default_leaders`.
+        self.leaders = {}
+        self.default_leaders = [partition % brokers for partition in range(partitions)]
+        self.topic_errors = {}
+        self.script = deque()
+        self.producer_id_errors = deque()
+        self.versions = {0: (0, 13), 3: (0, 13), 17: (0, 1), 18: (0, 4), 22: (0, 5), 36: (0, 2)}
+        self.throttle_ms = 0
+        self.max_message_bytes = 1 << 20
+        #: With a password, clients must log in with SASL PLAIN.
+        self.password = None
+        self.session_ms = 0
+        #: Brokers that answer nothing, and whether all of them hold back Produce.
+        self.stalled = set()
+        self.holding = False
+        #: Of each Produce request: when it came, its version, its acks and its size.
+        self.produced = []
+        self.logs = defaultdict(Log)
+        self._next_producer_id = 1000
+        self._lock = threading.Lock()
+        self._stack = contextlib.ExitStack()
+        self.brokers = [
+            self._stack.enter_context(Server(partial(self._serve, n))) for n in range(brokers)
+        ]
+        self.addresses = [("127.0.0.1", broker.port) for broker in self.brokers]
+        self.target = "kafka://" + ",".join(f"{host}:{port}" for host, port in self.addresses)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self._stack.close()
+        self.stalled, self.holding = set(), False
+
+    def down(self):
+        for broker in self.brokers:
+            broker.down()
+
+    def up(self):
+        for broker in self.brokers:
+            broker.up()
+
+    def forget_all_but_last_batches(self):
+        """What a restart does to a broker's memory of its producers."""
+        for log in self.logs.values():
+            for _, recent in log.producers.values():
+                while len(recent) > 1:
+                    recent.popleft()
+
+    def records(self, topic, partition=0):
+        batches = list(self.logs[topic, partition].batches)
+        return [record for batch in batches for record in decode_batch(memoryview(batch))]
+
+    def values(self, topic, partition=0):
+        return [record.value for record in self.records(topic, partition)]
+
+    def _serve(self, broker, peer):
+        handlers = {
+            0: self._produce,
+            3: self._metadata,
+            17: self._sasl_handshake,
+            18: self._api_versions,
+            22: self._init_producer_id,
+            36: self._sasl_authenticate,
+        }
+        session = {"broker": broker, "ends": 0 if self.password else float("inf")}
+        with peer.makefile("rb") as stream:
+            while frame := read_frame(stream):
+                request = _Request(frame)
+                key, version, number = request.take("hhi")
+                request.string()
+                while broker in self.stalled or (self.holding and key == 0):
+                    time.sleep(0.002)
+                oldest, newest = self.versions[key]
+                assert oldest <= version <= newest
+                if key in (0, 3, 22) and time.monotonic() > session["ends"]:
+                    return
+                try:
+                    with self._lock:
+                        reply = handlers[key](request, version, session)
+                except _HangUp as end:
+                    peer.sendall(end.last_words)
+                    return
+                assert not request.read(), "bytes are left over"
+                if reply is not None:
+                    peer.sendall(framed(_pack("i", number) + reply))
+
+    def _api_versions(self, *_):
+        return _pack("h", 0) + _array(_pack("hhh", k, *span) for k, span in self.versions.items())
+
+    def _sasl_handshake(self, request, *_):
+        return _pack("h", 0 if request.string() == "PLAIN" else 33) + _array([_string("PLAIN")])
+
+    def _sasl_authenticate(self, request, _, session):
+        password = request.read(request.take("i")).split(b"\0")[2].decode()
+        if password != self.password:
+            return _pack("h", 58) + _string(f"{password} is wrong") + _pack("iq", 0, 0)
+        session["ends"] = time.monotonic() + (self.session_ms or float("inf")) / 1000
+        return _pack("hhiq", 0, -1, 0, self.session_ms)
+
+    def _init_producer_id(self, request, *_):
+        assert request.take("hi")[0] == -1
+        if self.producer_id_errors:
+            return _pack("ihqh", 0, self.producer_id_errors.popleft(), -1, -1)
+        self._next_producer_id += 1
+        return _pack("ihqh", 0, 0, self._next_producer_id, 0)
+
+    def _metadata(self, request, version, _):
+        names = [request.string() for _ in range(request.take("i"))]
+        request.read((version >= 4) + 2 * (version >= 8))
+        brokers = _array(
+            _pack("i", n) + _string(host) + _pack("ih", port, -1)
+            for n, (host, port) in enumerate(self.addresses)
+        )
+        head = bytes(4 * (version >= 3)) + brokers + _string("fake") * (version >= 2) + bytes(4)
+        tail = bytes(4 * (version >= 8))
+        return head + _array(self._topic(name, version) + tail for name in names) + tail
+
+    def _topic(self, name, version):
+        code = self.topic_errors.get(name, 0)
+        leaders = [] if code else self.leaders.setdefault(name, list(self.default_leaders))
+        rest = bytes(4 * (version >= 7)) + _array([bytes(4)]) * (3 if version >= 5 else 2)
+        partitions = (_pack("hii", 0, n, leader) + rest for n, leader in enumerate(leaders))
+        return _pack("h", code) + _string(name) + b"\0" + _array(partitions)
+
+    def _produce(self, request, version, session):
+        assert version >= 3
+        _, acks, _, topic_count = request.take("hhii")
+        self.produced.append((time.monotonic(), version, acks, len(request.getbuffer())))
+        topics = []
+        for _ in range(topic_count):
+            topic, results = request.string(), {}
+            for _ in range(request.take("i")):
+                partition, size = request.take("ii")
+                assert partition not in results
+                code, offset, message = self._store(session, topic, partition, request.read(size))
+                results[partition] = (
+                    _pack("ihqq", partition, code, offset, -1)
+                    + bytes(8 * (version >= 5))
+                    + (_array([]) + _string(message)) * (version >= 8)
+                )
+            topics.append(_string(topic) + _array(results.values()))
+        return _array(topics) + _pack("i", self.throttle_ms) if acks else None
+
+    def _store(self, session, topic, partition, batch):
+        if self.leaders[topic][partition] != session["broker"]:
+            return 6, -1, ""
+        if len(batch) > self.max_message_bytes:
+            return 10, -1, ""
+        action = self.script.popleft() if self.script else None
+        if isinstance(action, int):
+            return action, -1, ""
+        if action == HANG_UP or isinstance(action, bytes):
+            raise _HangUp(b"" if action == HANG_UP else action)
+        result = self.logs[topic, partition].append(batch)
+        if action == LOSE_ACK:
+            raise _HangUp
+        return (action.code, -1, "") if action else result
+
+
+#: Options that keep a test's retries short.
+QUICK = {"retry_backoff_ms": 2, "retry_backoff_max_ms": 20}
+QUICK |= {"reconnect_backoff_ms": 2, "reconnect_backoff_max_ms": 20}
+
+
+def numbered(count, start=0):
+    return [b"%d" % number for number in range(start, start + count)]
