@@ -12,7 +12,7 @@ from attrs import frozen
 
 from .errors import DamageError, InvalidBatchError, StoreError
 from .fs import FileSystem
-from .records.decoder import decode_batch
+from .records.decoder import decode_body
 from .records.header import BatchHeader
 from .records.record import Record
 from .topics import Topic
@@ -33,7 +33,7 @@ class StoredBatch(NamedTuple):
     def records(self, from_offset: int = 0, control: bool = False) -> list[Record]:
         """Transaction markers are left out unless `control` is set."""
         try:
-            return decode_batch(self.data, from_offset, control)
+            return decode_body(self.header, self.data, from_offset, control)
         except InvalidBatchError as error:
             raise DamageError(self.path, self.position, str(error)) from None
 

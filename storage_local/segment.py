@@ -65,7 +65,7 @@ class Scan(Generic[Head]):
             entries, _ = self._parse(self.fs.read(self.path, self.position, needed))
         if entries:
             self._read_size = min(2 * self._read_size, _LARGEST_READ)
-            if len(entries[-1][2]) > self._read_size // 2:
+            if len(entries[-1][2]) > _LARGEST_READ // 2:
                 self._read_size = _FIRST_READ  # large entries are read one by one, exactly
         return entries
 

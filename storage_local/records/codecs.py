@@ -11,7 +11,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from functools import cache
 from importlib import import_module
-from io import BytesIO
+from io import SEEK_END, BytesIO
 from typing import Any, ClassVar
 
 from ..errors import CodecError, InvalidBatchError
@@ -35,9 +35,11 @@ class Codec(ABC):
 
     def decompress(self, data: Bytes) -> bytes:
         """Raise InvalidBatchError on damage, or on output beyond MAX_DECOMPRESSED_SIZE."""
-        output = BytesIO()
         try:
-            for piece in self._pieces(memoryview(data)):
+            pieces = self._pieces(memoryview(data))
+            output = BytesIO(next(pieces, b""))  # shares the bytes, so a lone piece is not copied
+            output.seek(0, SEEK_END)
+            for piece in pieces:
                 self._check_size(output.tell() + len(piece))
                 output.write(piece)
         except self._library_errors as error:
@@ -96,11 +98,11 @@ class _Gzip(Codec):
 
     def _pieces(self, data: memoryview) -> Iterator[Bytes]:
         inflater = zlib.decompressobj(self._GZIP_FRAMING)
-        # Deflate expands at most 1032 times, so feeding it little bounds each piece.
-        step = 16 << 10
         while data and not inflater.eof:
-            yield inflater.decompress(data[:step])
-            data = data[step:]
+            fed, data = data[:_PIECE], data[_PIECE:]
+            yield inflater.decompress(fed, _PIECE)
+            while inflater.unconsumed_tail and not inflater.eof:
+                yield inflater.decompress(inflater.unconsumed_tail, _PIECE)
         self._check_end(inflater.eof, inflater.unused_data or data)
 
 

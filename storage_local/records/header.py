@@ -59,8 +59,8 @@ def read_header(data: Bytes, position: int = 0) -> BatchHeader:
         raise InvalidBatchError(f"{kind} {magic} (magic byte); only format 2 is supported")
     if available < HEADER_SIZE:
         raise InvalidBatchError(f"bad length: {available} bytes cannot hold a batch header")
-    header = BatchHeader._make(_HEADER.unpack_from(data, position))
-    if not HEADER_SIZE <= header.size <= MAX_BATCH_SIZE:
+    header = tuple.__new__(BatchHeader, _HEADER.unpack_from(data, position))  # `_make` is slower
+    if not HEADER_SIZE <= LENGTH_END + header.length <= MAX_BATCH_SIZE:
         raise InvalidBatchError(
             f"bad length: a batch has {HEADER_SIZE} to {MAX_BATCH_SIZE} bytes, not {header.size}"
         )

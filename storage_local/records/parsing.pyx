@@ -2,14 +2,18 @@
 
 from cpython.buffer cimport PyBUF_SIMPLE, PyBuffer_Release, PyObject_GetBuffer
 from cpython.bytes cimport PyBytes_FromStringAndSize
-from cpython.unicode cimport PyUnicode_DecodeUTF8
+from cpython.ref cimport Py_INCREF
+from cpython.tuple cimport PyTuple_New, PyTuple_SET_ITEM
+from cpython.unicode cimport PyUnicode_1BYTE_DATA, PyUnicode_DecodeUTF8, PyUnicode_GET_LENGTH
 from libc.stdint cimport INT64_MAX, INT64_MIN, int64_t, uint8_t, uint64_t
+from libc.string cimport memcmp
 
 from .record cimport Record
 
 
 cdef extern from "Python.h":
     void PyObject_GC_UnTrack(void* instance)
+    bint PyUnicode_IS_ASCII(object text)
 
 
 cdef struct Cursor:
@@ -27,6 +31,7 @@ def parse_records(
     cdef Cursor cursor
     cdef Py_ssize_t _
     cdef list records = []
+    cdef Record record = None
     PyObject_GetBuffer(data, &view, PyBUF_SIMPLE)
     try:
         cursor.position = <const uint8_t*>view.buf
@@ -34,7 +39,8 @@ def parse_records(
         cursor.offset_delta = -1
         cursor.headers_left = max_headers
         for _ in range(count):
-            records.append(read_record(&cursor, base_offset, base_timestamp))
+            record = read_record(&cursor, base_offset, base_timestamp, record)
+            records.append(record)
         if cursor.position != cursor.data_end:
             raise ValueError("bytes follow the last record")
     finally:
@@ -42,7 +48,9 @@ def parse_records(
     return records
 
 
-cdef inline Record read_record(Cursor* cursor, int64_t base_offset, int64_t base_timestamp):
+cdef inline Record read_record(
+    Cursor* cursor, int64_t base_offset, int64_t base_timestamp, Record last
+):
     cursor.end = cursor.data_end
     cdef int64_t length = read_varint(cursor)
     if not 0 < length <= cursor.end - cursor.position:
@@ -62,7 +70,7 @@ cdef inline Record read_record(Cursor* cursor, int64_t base_offset, int64_t base
     record.timestamp_ms = base_timestamp + timestamp_delta
     record.key = read_field(cursor)
     record.value = read_field(cursor)
-    record._headers = read_headers(cursor)
+    record._flat_headers = read_headers(cursor, () if last is None else last._flat_headers)
     if cursor.position != cursor.end:
         raise ValueError("a record's length is wrong")
     return record
@@ -72,27 +80,38 @@ cdef inline bint overflows(int64_t base, int64_t delta) noexcept:
     return base > INT64_MAX - delta if delta > 0 else base < INT64_MIN - delta
 
 
-cdef inline list read_headers(Cursor* cursor):
-    cdef int64_t _, count = read_varint(cursor)
+cdef inline tuple read_headers(Cursor* cursor, tuple last):
+    cdef int64_t index, count = read_varint(cursor)
     if not 0 <= count <= (cursor.end - cursor.position) // 2:
         raise ValueError("a header count is wrong")
     if count == 0:
-        return None
+        return ()
     cursor.headers_left -= count
     if cursor.headers_left < 0:
         raise ValueError("more headers than the limit for a batch of this size")
-    cdef list headers = []
-    for _ in range(count):
-        name = read_name(cursor)
-        headers.append((name, read_field(cursor)))
-    return headers
+    cdef tuple flat = PyTuple_New(2 * count)
+    PyObject_GC_UnTrack(<void*>flat)
+    for index in range(0, 2 * count, 2):
+        put(flat, index, read_name(cursor, last[index] if index < len(last) else ""))
+        put(flat, index + 1, read_field(cursor))
+    return flat
 
 
-cdef inline str read_name(Cursor* cursor):
+cdef inline void put(tuple items, Py_ssize_t index, item) noexcept:
+    Py_INCREF(item)
+    PyTuple_SET_ITEM(items, index, item)
+
+
+cdef inline str read_name(Cursor* cursor, str likely):
+    """Neighbouring records mostly have the same names, and can share one object for each."""
     cdef int64_t size = skip_field(cursor)
     if size == -1:
         raise ValueError("a header has no name")
-    return PyUnicode_DecodeUTF8(<const char*>cursor.position - size, size, "replace")
+    cdef const char* name = <const char*>cursor.position - size
+    if PyUnicode_IS_ASCII(likely) and PyUnicode_GET_LENGTH(likely) == size:
+        if memcmp(PyUnicode_1BYTE_DATA(likely), name, size) == 0:
+            return likely
+    return PyUnicode_DecodeUTF8(name, size, "replace")
 
 
 cdef inline bytes read_field(Cursor* cursor):

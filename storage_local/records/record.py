@@ -1,5 +1,6 @@
 """One record as a reader sees it. `record.pxd` gives this class its C types."""
 
+from itertools import chain
 from typing import Any
 
 from .tags import TAG_HEADER
@@ -10,7 +11,7 @@ Headers = list[tuple[str, bytes | None]]
 class Record:
     """A stored record. A key, a value or a header's value is None where it was null."""
 
-    __slots__ = ("_headers", "key", "offset", "timestamp_ms", "value")
+    __slots__ = ("_flat_headers", "key", "offset", "timestamp_ms", "value")
 
     def __init__(
         self,
@@ -24,19 +25,19 @@ class Record:
         self.timestamp_ms = timestamp_ms
         self.key = key
         self.value = value
-        self._headers = headers
+        # Name, value, name, value: one object, where a list of pairs would slow every read.
+        self._flat_headers: tuple[Any, ...] = tuple(chain.from_iterable(headers or ()))
 
     @property
     def headers(self) -> Headers:
         """(name, value) pairs in the order they were sent. A name may repeat."""
-        if self._headers is None:  # most records have none, so the list is made on demand
-            self._headers = []
-        return self._headers
+        flat = self._flat_headers
+        return [(flat[index], flat[index + 1]) for index in range(0, len(flat), 2)]
 
     @property
     def tag(self) -> str | None:
         """The `tag` that the record was sent with, if any."""
-        for name, value in reversed(self._headers or ()):
+        for name, value in reversed(self.headers):
             if name == TAG_HEADER:
                 return None if value is None else value.decode("utf-8", "replace")
         return None
