@@ -7,7 +7,9 @@ import click
 from .reporting import run
 
 # The command `name` is the click command `name` in the module `name`.
-_COMMANDS: list[str] = []
+_COMMANDS: list[str] = [
+    "consume",
+]
 
 
 class _LazyGroup(click.Group):
