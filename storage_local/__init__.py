@@ -12,7 +12,7 @@ from .errors import (
     TopicExistsError,
     UnknownTopicError,
 )
-from .layout import Cursor, StoredBatch
+from .layout import Cursor, Finding, Report, StoredBatch
 from .records.record import Record
 from .store import Store, open_store
 from .topics import Topic
@@ -22,10 +22,12 @@ __all__ = [
     "Cursor",
     "DamageError",
     "DiskError",
+    "Finding",
     "InvalidArgumentError",
     "InvalidBatchError",
     "OffsetGoneError",
     "Record",
+    "Report",
     "Store",
     "StoreError",
     "StoredBatch",

@@ -10,7 +10,7 @@ import os
 import struct
 from collections.abc import Sequence
 
-from .records.header import HEADER_SIZE, Bytes
+from .records.header import HEADER_SIZE, LENGTH_END, Bytes
 
 #: A file that exists, a position, the bytes to put there, whether that position must be the
 #: file's end, and whether to sync the file afterwards.
@@ -25,6 +25,7 @@ STAMP_SIZE = 16
 
 _IOV_MAX = 1024
 _BASE_OFFSET = struct.Struct(">q")
+_OFFSET_AND_LENGTH = struct.Struct(">qi")
 _DELTA_AND_TIME = struct.Struct(">23xi8xq")
 
 
@@ -39,6 +40,42 @@ def number_batches(batches: Sequence[bytearray | memoryview], offset: int) -> li
         summaries.append((len(batch), offset + delta, timestamp))
         offset += delta + 1
     return summaries
+
+
+def summarize_batches(data: bytes, offset: int) -> list[Summary]:
+    """The whole batches that open `data` and follow on from `offset`. CRCs are not checked."""
+    summaries = []
+    at = 0
+    while len(data) - at >= HEADER_SIZE:
+        base_offset, length = _OFFSET_AND_LENGTH.unpack_from(data, at)
+        delta, timestamp = _DELTA_AND_TIME.unpack_from(data, at)
+        size = LENGTH_END + length
+        if base_offset != offset or delta < 0 or not HEADER_SIZE <= size <= len(data) - at:
+            break
+        summaries.append((size, offset + delta, timestamp))
+        offset += delta + 1
+        at += size
+    return summaries
+
+
+def file_size(path: str) -> int | None:
+    """None if there is no such file."""
+    try:
+        return os.stat(path).st_size
+    except FileNotFoundError:
+        return None
+
+
+def read_file(path: str, position: int, size: int, recent: bool = False) -> bytes:
+    """Fewer than `size` bytes means that the file ends there. `recent` bytes should be cached."""
+    fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # or a FIFO would hang us
+    try:
+        return os.pread(fd, size, position)
+    except OSError as error:
+        error.filename = path
+        raise
+    finally:
+        os.close(fd)
 
 
 def try_lock(fd: int) -> bytes | None:

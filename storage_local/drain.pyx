@@ -1,17 +1,20 @@
 """The compiled twin of drain.py, which documents these functions."""
 
 from cpython.buffer cimport PyBUF_SIMPLE, PyBUF_WRITABLE, PyBuffer_Release, PyObject_GetBuffer
+from cpython.bytes cimport PyBytes_FromStringAndSize
 from cpython.exc cimport PyErr_SetFromErrno
 from cpython.mem cimport PyMem_Calloc, PyMem_Free
-from libc.errno cimport EAGAIN, EINTR, ESTALE, errno
+from libc.errno cimport EAGAIN, EINTR, ENOENT, ESTALE, errno
 from libc.stdint cimport int32_t, int64_t, uint64_t
 from libc.stdio cimport SEEK_END
-from posix.fcntl cimport O_CLOEXEC, O_NONBLOCK, O_WRONLY
+from posix.fcntl cimport O_CLOEXEC, O_NONBLOCK, O_RDONLY, O_WRONLY
 from posix.fcntl cimport open as open_file
+from posix.stat cimport stat, struct_stat
 from posix.types cimport off_t
-from posix.uio cimport iovec, pwritev
+from posix.uio cimport iovec, preadv, pwritev
 from posix.unistd cimport close, fdatasync, lseek, pread
 
+import os
 from collections.abc import Sequence
 
 cdef extern from "<fcntl.h>":
@@ -20,6 +23,16 @@ cdef extern from "<fcntl.h>":
 cdef extern from "<sys/file.h>" nogil:
     enum: LOCK_EX, LOCK_NB, LOCK_UN
     int flock(int fd, int operation)
+
+cdef extern from "<sys/uio.h>" nogil:
+    """
+    #ifdef RWF_NOWAIT
+    #define read_cached(fd, vector, position) preadv2(fd, vector, 1, position, RWF_NOWAIT)
+    #else
+    #define read_cached(fd, vector, position) (errno = EAGAIN, -1)
+    #endif
+    """
+    ssize_t read_cached(int fd, iovec *vector, off_t position)
 
 cdef extern from "Python.h":
     bytes PyUnicode_EncodeFSDefault(object text)
@@ -79,6 +92,76 @@ def number_batches(batches, int64_t offset):
     return summaries
 
 
+def summarize_batches(bytes data not None, int64_t offset):
+    cdef const unsigned char *batch = data
+    cdef int64_t left = len(data), size, delta
+    cdef list summaries = []
+    while left >= _HEADER_SIZE:
+        size = 12 + <int64_t><int32_t>_big_endian(batch + 8, 4)
+        delta = <int32_t>_big_endian(batch + 23, 4)
+        if <int64_t>_big_endian(batch, 8) != offset or delta < 0:
+            break
+        if not _HEADER_SIZE <= size <= left:
+            break
+        summaries.append((size, offset + delta, <int64_t>_big_endian(batch + 35, 8)))
+        offset += delta + 1
+        batch += size
+        left -= size
+    return summaries
+
+
+def file_size(path):
+    cdef struct_stat status
+    cdef bytes name = _encode(path)
+    if not stat(name, &status):
+        return status.st_size
+    if errno == ENOENT:
+        return None
+    raise _os_error(errno, path)
+
+
+def read_file(path, off_t position, Py_ssize_t size, bint recent=False):
+    cdef bytes name = _encode(path)
+    cdef const char *c_name = name
+    cdef bytes data = PyBytes_FromStringAndSize(NULL, size)
+    cdef iovec vector = iovec(<char *>data, size)
+    if recent and _read_file(c_name, &vector, position, True) == size:
+        return data
+    with nogil:
+        size = _read_file(c_name, &vector, position, False)
+    if size < 0:
+        raise _os_error(-size, path)
+    return data[:size]
+
+
+cdef ssize_t _read_file(
+    const char *path, iovec *vector, off_t position, bint cached_only
+) noexcept nogil:
+    """The number of bytes read, or minus errno."""
+    cdef ssize_t size
+    cdef int fd = open_file(path, O_RDONLY | O_NONBLOCK | O_CLOEXEC)
+    if fd < 0:
+        return -errno
+    while True:
+        size = read_cached(fd, vector, position) if cached_only else preadv(fd, vector, 1, position)
+        if size >= 0 or errno != EINTR:
+            break
+    if size < 0:
+        size = -errno
+    close(fd)
+    return size
+
+
+cdef bytes _encode(path):
+    if "\0" in path:
+        raise ValueError("embedded null byte")
+    return PyUnicode_EncodeFSDefault(path)
+
+
+cdef object _os_error(int number, path):
+    return OSError(number, os.strerror(number), path)
+
+
 def try_lock(int fd):
     cdef char stamp[_STAMP_SIZE]
     if flock(fd, LOCK_EX | LOCK_NB):
@@ -112,7 +195,7 @@ def write_files(writes):
         for i in range(count):
             job = jobs + i
             path, job.position, buffers, job.at_end, job.sync = writes[i]
-            encoded = PyUnicode_EncodeFSDefault(path)
+            encoded = _encode(path)
             paths.append(encoded)
             job.path = encoded
             job.vectors = vectors + held

@@ -1,16 +1,30 @@
 """What the store asks of a batch: when it is handed one, and when it finds one in a file."""
 
 import re
+import struct
+from collections.abc import Iterator
 from contextlib import suppress
 
 from .errors import CodecError, InvalidBatchError
 from .records.decoder import decode_batch
-from .records.header import HEADER_SIZE, BatchHeader, Bytes, check_batch, checksum, read_header
+from .records.header import (
+    HEADER_SIZE,
+    LENGTH_END,
+    MAGIC,
+    BatchHeader,
+    Bytes,
+    check_batch,
+    checksum,
+    read_header,
+    write_header,
+)
 from .segment import Framing
 
 # The CRC leaves out the leader epoch. Clients write -1 or 0 and brokers count up from 0, so this
 # range shows any change to one byte of a -1.
 _EPOCHS = range(-1, 0xFFFFFF)
+_OUTSIDE_CRC = struct.Struct(">qiib")  # base offset, length, leader epoch, magic
+_MOST_OFFSETS = 2**31 - 1
 
 
 class BatchFraming(Framing[BatchHeader]):
@@ -46,3 +60,28 @@ def check_new_batch(batch: Bytes) -> bytearray:
     with suppress(CodecError):  # storing needs no codec
         decode_batch(copy, control=True)
     return copy
+
+
+def mended(data: bytes, offset: int) -> bytearray | None:
+    """The batch that `data` was, if only the fields that its CRC leaves out were damaged."""
+    if len(data) < HEADER_SIZE:
+        return None
+    epoch = _OUTSIDE_CRC.unpack_from(data)[2]
+    fields = 0, len(data) - LENGTH_END, epoch if epoch in _EPOCHS else -1, MAGIC
+    try:
+        batch = check_new_batch(_OUTSIDE_CRC.pack(*fields) + data[_OUTSIDE_CRC.size :])
+    except InvalidBatchError:
+        return None
+    batch[:8] = offset.to_bytes(8)
+    return batch
+
+
+def stand_ins(start: int, end: int) -> Iterator[bytearray]:
+    """Batches with no records that use up these offsets, as Kafka's compaction leaves them."""
+    for offset in range(start, end, _MOST_OFFSETS):
+        batch = bytearray(HEADER_SIZE)
+        write_header(batch, 0, min(end - offset, _MOST_OFFSETS), -1, -1)
+        batch[:8] = offset.to_bytes(8)
+        batch[-4:] = bytes(4)  # the record count
+        batch[17:21] = checksum(batch).to_bytes(4)
+        yield batch

@@ -7,8 +7,8 @@ lock, however many partitions there are. Nothing is written through a symbolic l
 import fcntl
 import os
 import stat
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 
 from . import drain
 from .errors import DiskError, SyncError, disk_error
@@ -18,6 +18,8 @@ from .records.header import Bytes
 class FileSystem:
     """The real one. Methods raise OSError, except that a failed sync is a SyncError."""
 
+    read = staticmethod(drain.read_file)
+    size = staticmethod(drain.file_size)
     write_files = staticmethod(drain.write_files)
     try_lock = staticmethod(drain.try_lock)
     unlock = staticmethod(drain.unlock)
@@ -31,24 +33,6 @@ class FileSystem:
 
     def stamp_lock(self, fd: int, stamp: bytes) -> None:
         os.pwrite(fd, stamp, 0)
-
-    def read(self, path: str, position: int, size: int) -> bytes:
-        """Fewer than `size` bytes means that the file ends there."""
-        fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # or a FIFO would hang us
-        try:
-            return os.pread(fd, size, position)
-        except OSError as error:
-            error.filename = path
-            raise
-        finally:
-            os.close(fd)
-
-    def size(self, path: str) -> int | None:
-        """None if there is no such file."""
-        try:
-            return os.stat(path).st_size
-        except FileNotFoundError:
-            return None
 
     def modified_ms(self, path: str) -> int:
         return os.stat(path).st_mtime_ns // 1_000_000
@@ -103,24 +87,28 @@ class FileSystem:
 
     # The rest is built from the operations above, so a replacement need not override it.
 
-    def read_all(self, path: str, limit: int) -> bytes | None:
-        """Up to `limit` bytes, or None if there is no such file."""
-        try:
-            return self.read(path, 0, min(limit, self.size(path) or 0))
-        except FileNotFoundError:
-            return None
-
     def write(self, path: str, position: int, buffers: Sequence[Bytes], sync: bool = False) -> None:
         if failure := self.write_files([(path, position, buffers, False, sync)])[0]:
             raise write_error(path, failure)
 
     def replace(self, path: str, data: bytes) -> None:
-        """Give a file new contents. Even after power loss it holds the old ones or the new."""
+        with self.replacing(path) as draft:
+            self.write(draft, 0, [data])
+
+    @contextmanager
+    def replacing(self, path: str) -> Iterator[str]:
+        """An empty file to fill. Even after power loss, `path` is the old file or all of this."""
         draft = os.path.join(os.path.dirname(path), "draft")  # safe under the store's lock
         self.remove(draft)
         self.create(draft)
-        self.write(draft, 0, [data], sync=True)
-        self.rename(draft, path)
+        try:
+            yield draft
+            self.sync(draft)
+            self.rename(draft, path)
+        except (OSError, DiskError):
+            with suppress(OSError):  # the disk may be full
+                self.remove(draft)
+            raise
 
     def remove_tree(self, path: str) -> None:
         if not os.path.islink(path):

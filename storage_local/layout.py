@@ -5,12 +5,13 @@ DiskError. A layout gets only topics and partitions that exist.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from typing import ClassVar, NamedTuple
 
-from attrs import frozen
+from attrs import Factory, define, frozen
 
-from .errors import DamageError, InvalidBatchError, StoreError
+from .errors import CodecError, DamageError, InvalidBatchError, StoreError
 from .fs import FileSystem
 from .records.decoder import decode_body
 from .records.header import BatchHeader
@@ -59,6 +60,29 @@ class Finding:
     remedy: str = ""
 
 
+@define
+class Report:
+    """What `verify` found, and how much it looked at."""
+
+    findings: list[Finding] = Factory(list)
+    batches: int = 0
+    records: int = 0
+    size: int = 0
+
+    def check(self, batch: StoredBatch) -> bool:
+        """Count a batch if its records decode, or else note why they do not."""
+        try:
+            with suppress(CodecError):  # without the library, its CRC has to do
+                batch.records(control=True)
+        except DamageError as error:
+            self.findings.append(Finding(error.path, error.position, error.reason))
+            return False
+        self.batches += 1
+        self.records += batch.header.record_count
+        self.size += len(batch.data)
+        return True
+
+
 @frozen
 class Site:
     """What a layout is given to work with."""
@@ -67,6 +91,8 @@ class Site:
     fs: FileSystem
     fsync: bool
     hold: Hold
+    #: Takes an error that is neither raised nor returned, because a failed sync must still count.
+    note_failure: Callable[[object], None]
 
 
 class Layout(ABC):
@@ -103,6 +129,19 @@ class Layout(ABC):
     def sync(self, topic: Topic, partition: int, from_offset: int) -> None:
         """Make what is written from this offset on survive power loss."""
 
+    @abstractmethod
+    def verify(self, topics: Sequence[Topic], report: Report) -> None:
+        """Pass every batch to `report.check`, and add whatever else is wrong to its findings."""
+
+    def survey(self, topic: Topic, partition: int, offset: int) -> Iterator[StoredBatch | Finding]:
+        """A partition's batches, for `dump`. An override may report damage and carry on."""
+        for batches in iter(self.cursor(topic, partition, offset).poll, []):
+            yield from batches
+
+    @abstractmethod
+    def index_entries(self, topic: Topic, partition: int) -> Iterator[tuple[str, dict[str, int]]]:
+        """The file and the named fields of each of a partition's index entries, for `dump`."""
+
     # Writing: the lock is held.
 
     @abstractmethod
@@ -115,7 +154,7 @@ class Layout(ABC):
 
     @abstractmethod
     def create_partitions(self, topic: Topic, partitions: range) -> None:
-        """The settings are saved first, so after a crash this may never have run."""
+        """The settings are saved afterwards, so after a crash this may run again."""
 
     @abstractmethod
     def delete_topic(self, name: str) -> None:
@@ -124,6 +163,10 @@ class Layout(ABC):
     @abstractmethod
     def apply_retention(self, topics: Sequence[Topic], now_ms: int) -> int:
         """Delete what has expired and is not held. Returns the number of segments deleted."""
+
+    @abstractmethod
+    def repair(self, topics: Sequence[Topic]) -> list[Finding]:
+        """As `Store.repair`. Returns what `verify` would have found, with the remedies."""
 
     @abstractmethod
     def flush(self) -> None:

@@ -48,6 +48,8 @@ class WriterLock:
                 self._fs.unlock(self._fd)
                 if self._reopen:
                     self._close_file()
+        except OSError:  # closing frees it too, and what was written must not look failed
+            self.abandon()
         finally:
             self.threads.release()
 

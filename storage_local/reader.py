@@ -1,7 +1,7 @@
-"""The half of a store that reads. It takes no lock, and creates and repairs nothing."""
+"""The part of a store that reads. It takes no lock, and creates and repairs nothing."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import wraps
 from itertools import chain
 from pathlib import Path
@@ -56,9 +56,7 @@ class StoreReader:
     def topics(self) -> list[Topic]:
         """Every topic, in order of name."""
         self._check_open()
-        counts = self.layout.discover()
-        names = sorted({*counts, *self._catalog.names()})
-        return [topic for name in names if (topic := self._find(name, counts))]
+        return self._topics_but(())
 
     @typed_errors
     def topic(self, name: str) -> Topic:
@@ -139,12 +137,17 @@ class StoreReader:
                 time.sleep(pause)
                 pause = min(2 * pause, _LONGEST_PAUSE)
 
+    def _topics_but(self, left_out: Iterable[str]) -> list[Topic]:
+        counts = self.layout.discover()
+        names = sorted({*counts, *self._catalog.names()}.difference(left_out))
+        return [topic for name in names if (topic := self._find(name, counts))]
+
     @typed_errors
     def _find(self, name: str, counts: dict[str, int] | None = None) -> Topic | None:
         if topic := self._catalog.load(name):
             return topic
         count = (self.layout.discover() if counts is None else counts).get(name)
-        if not count or self._catalog.is_being_deleted(name):
+        if not count or self._catalog.is_in_transit(name):
             return None
         # A writer may have made both the file and the directories since we looked for the file.
         return self._catalog.load(name) or Topic(name, count, imported=True)

@@ -7,7 +7,7 @@ and a reader stops before it. Any other bad bytes are damage, and are never dele
 import os
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Generic, TypeVar
 
@@ -16,6 +16,8 @@ from .fs import FileSystem
 from .records.header import Bytes
 
 Head = TypeVar("Head")
+#: The start and end of a range of a file, and what goes in its place.
+Edit = tuple[int, int, list[Bytes]]
 
 CUT_SHORT = "the file ends inside a batch"
 SET_ASIDE = "damaged"
@@ -132,17 +134,32 @@ def set_aside(fs: FileSystem, root: str, path: str, start: int, end: int) -> str
     copy = os.path.join(directory, f"{name[:200]}.{start}")
     while fs.size(copy) is not None:
         copy = os.path.join(directory, f"{name[:200]}.{start}.{os.urandom(4).hex()}")
-    fs.create(copy)
-    copy_range(fs, path, start, end, copy, 0)
-    fs.sync(copy)
+    with fs.replacing(copy) as draft:
+        copy_range(fs, path, start, end, draft, 0)
     fs.sync(directory)
     return copy
 
 
+def splice(fs: FileSystem, path: str, edits: Sequence[Edit]) -> None:
+    """Replace ranges of a file, given in order. It changes in one step or not at all."""
+    size = fs.size(path) or 0
+    if len(edits) == 1 and edits[0][1:] == (size, []):  # cutting needs no room for a copy
+        fs.truncate(path, edits[0][0])
+        fs.sync(path)
+        return
+    with fs.replacing(path) as draft:
+        read = written = 0
+        for start, end, patch in [*edits, (size, size, [])]:
+            copy_range(fs, path, read, start, draft, written)
+            written += start - read
+            fs.write(draft, written, patch)
+            read, written = end, written + sum(map(len, patch))
+
+
 def cut_tail(fs: FileSystem, root: str, path: str, position: int, problem: str) -> None:
-    """Cut a torn tail. One that a dying writer cannot have left is kept aside, if there is room."""
+    """Cut a torn tail. Damage to the last batch looks the same, so keep a copy if there is room."""
     end = fs.size(path) or 0
-    if problem != CUT_SHORT and any(data.strip(b"\0") for data in pieces(fs, path, position, end)):
+    if any(data.strip(b"\0") for data in pieces(fs, path, position, end)):
         try:
             set_aside(fs, root, path, position, end)
         except SyncError:

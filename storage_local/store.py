@@ -1,40 +1,29 @@
-"""Open a store, and write to it. Reading is in reader.py.
+"""Open a store and manage its topics. Reading is in reader.py, and appending in writer.py."""
 
-Every change happens under one lock that all processes share, and starts by catching up on what
-the others did. A store that only reads never takes it.
-"""
-
-import errno
 import os
 import time
-import weakref
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import Self
 
-import attrs
-
-from .directory import layout_class, make_directories, write_marker
+from .directory import layout_class, make_directories
 from .errors import (
-    DiskError,
+    DamageError,
     InvalidArgumentError,
     StoreError,
-    SyncError,
     TopicExistsError,
-    disk_error,
 )
-from .framing import check_new_batch
 from .fs import FileSystem
-from .layout import Buffers, Hold, Site
-from .lock import WriterLock
-from .reader import StoreReader, typed_errors
-from .records.header import Bytes, read_header
-from .topics import MAX_PARTITIONS, Topic, check_number, check_topic_name, new_id, with_settings
-
-Entry = tuple[str, int, Buffers]
-
-_DIRECTORY_CHANGED = (errno.ENOENT, errno.ESTALE)
-_stores: "weakref.WeakSet[Store]" = weakref.WeakSet()
+from .layout import Finding, Report
+from .reader import typed_errors
+from .segment import set_aside
+from .topics import (
+    Topic,
+    check_topic_name,
+    new_id,
+    new_topic,
+    with_settings,
+)
+from .writer import StoreWriter
 
 
 @typed_errors
@@ -69,14 +58,8 @@ def open_store(
     return store
 
 
-class Store(StoreReader):
+class Store(StoreWriter):
     """An append-only log of record batches. Threads may share it, and it survives a fork."""
-
-    def __init__(self, root: str, fs: FileSystem, fsync: bool, layout: str | None) -> None:
-        self._holds: list[Hold] = []
-        super().__init__(Site(root, fs, fsync, self._first_held), layout)
-        self._start_writing_afresh()
-        _stores.add(self)
 
     def __enter__(self) -> Self:
         return self
@@ -87,94 +70,32 @@ class Store(StoreReader):
     def __repr__(self) -> str:
         return f"<Store {self._site.root!r}>"
 
-    def close(self) -> None:
-        """Finish the indexes and end any `follow`. The log needs no closing to be whole."""
-        with self._lock.threads:
-            if self._topics and not self._closed:
-                with suppress(StoreError), self.locked():  # indexes can be rebuilt
-                    self._layout.flush()
-            self._closed = True
-            self._lock.close()
-
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        """Keep every other writer out, in any thread or process. Re-entrant."""
-        try:
-            with self._lock:
-                self._check_running()
-                try:
-                    yield
-                except (DiskError, OSError) as error:
-                    self._note_failure(error)
-                    raise
-        except OSError as error:
-            raise disk_error(error) from error
-
-    def check_writable(self) -> None:
-        """Raise StoreError now if this process cannot write here."""
-        if not os.access(self.path, os.W_OK | os.X_OK):
-            raise StoreError(f"cannot write to {self.path}: it is read-only")
-        with self.locked():
-            pass
-
-    def append(self, topic: str, partition: int, batch: Bytes) -> int:
-        """Store one batch of format 2 and return its base offset, the only field that changes.
-
-        The topic and the partition are created if need be.
-        """
-        check_topic_name(topic)
-        check_number("partition", partition, 0, MAX_PARTITIONS - 1)
-        (result,) = self.append_many([(topic, partition, [check_new_batch(batch)])])
-        if isinstance(result, StoreError):
-            raise result
-        return result
-
-    def append_many(self, entries: Sequence[Entry]) -> list[int | StoreError]:
-        """Store each entry's batches, all or none. They are not checked, and must be writable.
-
-        Returns, for each entry, the base offset of its first batch or the reason it failed.
-        """
-        if len(entries) > 1 and len({entry[:2] for entry in entries}) < len(entries):
-            return self._append_merged(entries)
-        try:
-            with self._lock:
-                self._check_running()
-                results = self._append(entries)
-                for result in results:
-                    if type(result) is not int:
-                        self._note_failure(result)
-                return results
-        except OSError as error:
-            return [disk_error(error)] * len(entries)
-        except StoreError as error:
-            return [error] * len(entries)
-
-    def sync(self, topic: str, partition: int, from_offset: int = 0) -> int:
-        """Make a partition survive power loss, whoever wrote it, up to the offset returned."""
-        with self.locked():  # so that the end is not one that a failing append takes back
-            end = self.end_offset(topic, partition)
-        try:
-            self._layout.sync(self.topic(topic), partition, from_offset)
-        except OSError as error:
-            raise disk_error(error) from error
-        except SyncError:
-            with self.locked():
-                raise
-        return end
-
     def create_topic(self, name: str, num_partitions: int = 1, **settings: int | None) -> Topic:
         """The settings are `segment_bytes`, `segment_ms`, `retention_bytes` and `retention_ms`."""
-        wanted = _new_topic(name, num_partitions=num_partitions, **settings)
+        wanted = new_topic(name, num_partitions=num_partitions, **settings)
         with self.locked():
             if self._find(name):
                 raise TopicExistsError(f"topic {name!r} already exists in {self.path}")
             return self._save(wanted, None)
 
     def ensure_topic(
-        self, name: str, num_partitions: int | None = None, **settings: int | None
+        self,
+        name: str,
+        num_partitions: int | None = None,
+        segment_bytes: int | None = None,
+        segment_ms: int | None = None,
+        retention_bytes: int | None = None,
+        retention_ms: int | None = None,
     ) -> Topic:
         """Create a topic unless it exists, in which case it keeps its own settings."""
-        wanted = _new_topic(name, num_partitions=num_partitions, **settings)
+        wanted = new_topic(
+            name,
+            num_partitions=num_partitions,
+            segment_bytes=segment_bytes,
+            segment_ms=segment_ms,
+            retention_bytes=retention_bytes,
+            retention_ms=retention_ms,
+        )
         with self.locked():
             return self._find(name) or self._save(wanted, None)
 
@@ -199,7 +120,8 @@ class Store(StoreReader):
         check_topic_name(name)
         with self.locked():
             if not self._catalog.is_being_deleted(name):
-                self.topic(name)
+                with suppress(DamageError):  # its settings are about to go anyway
+                    self.topic(name)
                 self._announce_change()
                 self._catalog.begin_deletion(name)
             self._finish_deletion(name)
@@ -212,127 +134,47 @@ class Store(StoreReader):
             now_ms = time.time_ns() // 1_000_000 if now_ms is None else now_ms
             return self._layout.apply_retention(self.topics(), now_ms)
 
-    def add_retention_hold(self, hold: Hold) -> None:
-        """Have this store keep every offset from `hold(topic, partition)` on, unless that is None.
-
-        It is asked under the lock, and only when something is about to be deleted.
-        """
-        self._holds.append(hold)
-
-    def _first_held(self, topic: str, partition: int) -> int | None:
-        offsets = (hold(topic, partition) for hold in self._holds)
-        return min((offset for offset in offsets if offset is not None), default=None)
-
-    def _append(self, entries: Sequence[Entry]) -> list[int | StoreError]:
-        ready = []
-        refused: list[tuple[int, StoreError]] = []
-        for name, partition, batches in entries:
-            topic = self._topics.get(name)
-            try:
-                if not batches:
-                    raise InvalidArgumentError("an entry needs at least one batch")
-                if topic is None or not 0 <= partition < topic.num_partitions:
-                    topic = self._topics[name] = self._topic_for_append(name, partition)
-                ready.append((topic, partition, batches))
-            except StoreError as error:
-                refused.append((len(ready) + len(refused), error))
-        results = self._layout.append(ready)
-        for index, refusal in refused:
-            results.insert(index, refusal)
-        return results
-
-    def _append_merged(self, entries: Sequence[Entry]) -> list[int | StoreError]:
-        """Entries for one partition succeed or fail together, which keeps their order."""
-        merged: dict[tuple[str, int], list[bytearray | memoryview]] = {}
-        for name, partition, batches in entries:
-            merged.setdefault((name, partition), []).extend(batches)
-        results = self.append_many([(*key, batches) for key, batches in merged.items()])
-        by_key = dict(zip(merged, results, strict=True))
-        return [
-            read_header(batches[0]).base_offset
-            if isinstance(result := by_key[name, partition], int) and batches
-            else result
-            for name, partition, batches in entries
-        ]
-
     @typed_errors
-    def _topic_for_append(self, name: str, partition: int) -> Topic:
-        check_topic_name(name)
-        check_number("partition", partition, 0, MAX_PARTITIONS - 1)
-        old = self._find(name)
-        if old is None:
-            return self._save(_new_topic(name, num_partitions=partition + 1), None)
-        if partition >= old.num_partitions or not old.id:
-            count = max(old.num_partitions, partition + 1)
-            return self._save(attrs.evolve(old, num_partitions=count), old)
-        if self._site.fsync:  # whoever saved it may not have synced
-            self._catalog.sync()
-        return old
+    def verify(self) -> Report:
+        """Check every batch, record and index. Takes no lock and changes nothing."""
+        report = self._verify()
+        if report.findings:  # a live writer's half-made change does not show twice
+            first, report = set(report.findings), self._verify()
+            report.findings = [finding for finding in report.findings if finding in first]
+        return report
 
-    def _save(self, topic: Topic, old: Topic | None) -> Topic:
-        if self._catalog.is_being_deleted(topic.name):
-            self._finish_deletion(topic.name)
-        if old:
-            self._lock.announce_change()
-            self._topics.pop(topic.name, None)
-        topic = attrs.evolve(topic, id=topic.id or new_id())
-        self._catalog.save(topic)
-        if self._site.fsync:
-            self._catalog.sync()
-        added = range(old.num_partitions if old else 0, topic.num_partitions)
-        self._layout.create_partitions(topic, added)
-        return topic
+    def repair(self) -> list[Finding]:
+        """Move damaged bytes to `damaged/`, keep every sound batch, and rebuild the indexes.
 
-    def _finish_deletion(self, name: str) -> None:
-        self._layout.delete_topic(name)
-        self._catalog.end_deletion(name)
+        Offsets do not change: an empty batch stands in for the records that were lost.
+        """
+        with self.locked():
+            self._announce_change()
+            for name in self._catalog.names(".gone"):
+                self._finish_deletion(name)
+            mended = [self._reset_settings(*item) for item in self._damaged_settings().items()]
+            return mended + self._layout.repair(self.topics())
 
-    def _announce_change(self) -> None:
-        self._lock.announce_change()
-        self._others_wrote(False)
+    def _verify(self) -> Report:
+        self._check_open()
+        damaged = self._damaged_settings()
+        report = Report([Finding(e.path, e.position, e.reason) for e in damaged.values()])
+        self.layout.verify(self._topics_but(damaged), report)
+        return report
 
-    def _others_wrote(self, only_appends: bool) -> None:
-        if not only_appends:
-            self._topics.clear()
-            self._check_running()
-            self._read_marker()
-            if not self._marked:
-                write_marker(self._site.fs, self._site.root, self._layout.name)
-                self._marked = True
-        self._layout.others_wrote(only_appends)
+    def _damaged_settings(self) -> dict[str, DamageError]:
+        damaged = {}
+        for name in self._catalog.names():
+            try:
+                self._catalog.load(name)
+            except DamageError as error:
+                damaged[name] = error
+        return damaged
 
-    def _note_failure(self, error: object) -> None:
-        if isinstance(error, SyncError) and not self._stopped_by:
-            self._stopped_by = error
-            with suppress(OSError):  # makes the other writers rewrite the tail
-                self._lock.announce_change()
-        elif isinstance(error, DiskError | OSError) and error.errno in _DIRECTORY_CHANGED:
-            self._lock.start_afresh()
-
-    def _check_running(self) -> None:
-        if self._closed:
-            self._lock.start_afresh()  # which closes the lock file again
-            self._check_open()
-        if self._stopped_by:
-            raise SyncError(f"the store has stopped writing, reopen it: {self._stopped_by}")
-
-    def _start_writing_afresh(self) -> None:
-        self._lock = WriterLock(self._site.fs, self._site.root, self._others_wrote)
-        self._topics: dict[str, Topic] = {}  # those appended to; guarded by the lock
-
-    _stopped_by: SyncError | None = None
-
-
-def _new_topic(name: str, **settings: int | None) -> Topic:
-    check_topic_name(name)
-    return with_settings(Topic(name), settings)
-
-
-def _after_fork_in_child() -> None:
-    for store in _stores:
-        store._lock.abandon()
-        store._start_writing_afresh()
-        store._layout = type(store._layout)(store._site)
-
-
-os.register_at_fork(after_in_child=_after_fork_in_child)
+    def _reset_settings(self, name: str, damage: DamageError) -> Finding:
+        fs = self._site.fs
+        copy = set_aside(fs, self._site.root, damage.path, 0, fs.size(damage.path) or 0)
+        count = self._layout.discover().get(name, 1)
+        self._catalog.save(Topic(name, count, id=new_id(), imported=True))
+        remedy = f"reset to the defaults, which keep everything; the old file is {copy}"
+        return Finding(damage.path, damage.position, damage.reason, remedy)

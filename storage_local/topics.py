@@ -76,8 +76,17 @@ def with_settings(topic: Topic, settings: dict[str, int | None]) -> Topic:
     return attrs.evolve(topic, **changes)
 
 
+def new_topic(name: str, **settings: int | None) -> Topic:
+    check_topic_name(name)
+    return with_settings(Topic(name), settings)
+
+
 class Catalog:
-    """The settings files. While a topic is being deleted, its file is named NAME.gone."""
+    """The settings files, NAME.json.
+
+    While a topic's partitions are being made its file is NAME.new, and while they are being
+    deleted it is NAME.gone. Either way there is no such topic, so a crash leaves all of it or none.
+    """
 
     def __init__(self, fs: FileSystem, root: str) -> None:
         self._fs = fs
@@ -102,10 +111,16 @@ class Catalog:
             raise DamageError(path, position, f"not a topic's settings: {error}") from None
 
     def save(self, topic: Topic) -> None:
-        fields = attrs.asdict(topic)
-        del fields["name"]
-        self._fs.make_directory(self.directory)
-        self._fs.replace(self.path(topic.name), json.dumps(fields, indent=2).encode() + b"\n")
+        self._write(topic, ".json")
+
+    def begin_creation(self, topic: Topic) -> None:
+        self._write(topic, ".new")
+
+    def end_creation(self, name: str) -> None:
+        self._fs.rename(self.path(name, ".new"), self.path(name))
+
+    def is_in_transit(self, name: str) -> bool:
+        return self._fs.size(self.path(name, ".new")) is not None or self.is_being_deleted(name)
 
     def sync(self) -> None:
         self._fs.sync(self.directory)
@@ -113,8 +128,10 @@ class Catalog:
 
     def begin_deletion(self, name: str) -> None:
         self._fs.make_directory(self.directory)
-        self._fs.create(self.path(name))  # an imported topic may have none
-        self._fs.rename(self.path(name), self.path(name, ".gone"))
+        try:
+            self._fs.rename(self.path(name), self.path(name, ".gone"))
+        except FileNotFoundError:  # an imported topic may have none
+            self._fs.create(self.path(name, ".gone"))
         self.sync()
 
     def is_being_deleted(self, name: str) -> bool:
@@ -124,3 +141,11 @@ class Catalog:
         self._fs.sync(self._root)  # or power loss could bring records back without the file
         self._fs.remove(self.path(name, ".gone"))
         self._fs.sync(self.directory)
+
+    def _write(self, topic: Topic, suffix: str) -> None:
+        fields = attrs.asdict(topic)
+        del fields["name"]
+        self._fs.make_directory(self.directory)
+        self._fs.replace(
+            self.path(topic.name, suffix), f"{json.dumps(fields, indent=2)}\n".encode()
+        )

@@ -4,7 +4,8 @@ import os
 
 from ..errors import DamageError, OffsetGoneError, UnknownTopicError, disk_error
 from ..layout import Cursor, StoredBatch
-from .segments import Partition, Run
+from .partition import Partition
+from .segments import Run
 
 
 class PartitionCursor(Cursor):
@@ -63,12 +64,16 @@ class PartitionCursor(Cursor):
             self._had_directory = exists
             return None
         self._had_directory = True
-        if 0 < self.offset < base:
-            raise OffsetGoneError(
-                f"offset {self.offset} of {partition.name} has been deleted: "
-                f"the oldest kept is {base}"
-            )
         segment = partition.segment(base)
+        if self.offset < base:
+            start = partition.listing().start if segment.dense else base
+            if 0 < self.offset < start:
+                raise OffsetGoneError(
+                    f"offset {self.offset} of {partition.name} has been deleted: "
+                    f"the oldest kept is {start}"
+                )
+            if start < base:
+                raise DamageError(segment.log, 0, gap_problem(start, base))
         self._run = Run(segment, segment.place_before(self.offset))
         self._was_last = False
         return self._run
@@ -76,7 +81,7 @@ class PartitionCursor(Cursor):
     def _skip_damage(self, run: Run, problem: str) -> bool:
         """Step over damage that lies before our offset. False if there is only a torn tail."""
         segment, place = run.segment, run.place
-        resume = segment.resume_after(place, problem)
+        resume = segment.resume_after(place)
         if resume is None:
             if place.offset <= self.offset and not self._still_in_step(run):
                 raise DamageError(segment.log, place.position, problem)
@@ -96,7 +101,7 @@ class PartitionCursor(Cursor):
             return place.offset
         if self._was_last:
             return None
-        following = next((base for base in partition.bases() if base > segment.base), None)
+        following = partition.listing().following(segment.base)
         self._was_last = following is None
         return following
 
@@ -114,4 +119,4 @@ class PartitionCursor(Cursor):
 def gap_problem(end: int, next_base: int) -> str:
     if next_base < end:
         return f"offsets {next_base} to {end - 1} are also in the next segment"
-    return f"offsets {end} to {next_base - 1} are missing: the next segment starts at {next_base}"
+    return f"offsets {end} to {next_base - 1} are missing: no segment holds them"

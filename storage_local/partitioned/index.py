@@ -16,6 +16,7 @@ TIME_ENTRY = struct.Struct(">qi")  # the largest timestamp so far; the batch tha
 INTERVAL = 4096
 NO_TIMESTAMP = -1
 INT32_MAX = 2**31 - 1
+MAX_INDEX_SIZE = 16 << 20  # the largest segment needs 6 MiB
 
 _WARM_BYTES = 8192
 _PAGE_ENTRIES = 2048
@@ -28,6 +29,13 @@ class IndexFile:
         self._fs = fs
         self._path = path
         self._entry = entry
+
+    def entries(self) -> list[tuple[int, int]]:
+        """All of them, less a broker's padding."""
+        data = self._fs.read(self._path, 0, min(self._fs.size(self._path) or 0, MAX_INDEX_SIZE))
+        size = self._entry.size
+        count = min(-(-len(data.rstrip(b"\0")) // size), len(data) // size)
+        return list(self._entry.iter_unpack(data[: count * size]))
 
     def floor(self, key: int) -> tuple[int, int, int] | None:
         """The last entry whose first field is at most `key`: its number and its two fields."""

@@ -11,12 +11,14 @@ from typing import TypeVar
 from ..drain import OPENING, Write, number_batches
 from ..errors import StoreError, disk_error
 from ..fs import write_error
-from ..layout import Buffers, Cursor, Layout, Site
+from ..layout import Buffers, Cursor, Finding, Layout, Report, Site, StoredBatch
 from ..segment import warn
 from ..topics import Topic, is_topic_name
+from .checking import check_partition, index_entries, survey
 from .cursor import PartitionCursor
+from .partition import Partition
+from .repair import repair_partition
 from .retention import apply_retention
-from .segments import Partition
 from .writer import PartitionWriter
 
 _Result = TypeVar("_Result")
@@ -70,6 +72,18 @@ class PartitionedLayout(Layout):
         if bases and (not from_offset or bases[-1] >= from_offset):
             self.site.fs.sync(found.directory)
             self.site.fs.sync(self.site.root)
+
+    def verify(self, topics: Sequence[Topic], report: Report) -> None:
+        for partition in self._partitions_of(topics):
+            check_partition(partition, report)
+
+    def survey(self, topic: Topic, partition: int, offset: int) -> Iterator[StoredBatch | Finding]:
+        return survey(self._partition(topic, partition), offset)
+
+    def index_entries(self, topic: Topic, partition: int) -> Iterator[tuple[str, dict[str, int]]]:
+        found = self._partition(topic, partition)
+        for base in found.bases():
+            yield from index_entries(found.segment(base))
 
     def append(self, entries: Sequence[tuple[Topic, int, Buffers]]) -> list[int | StoreError]:
         results: list[int | StoreError] = []
@@ -126,6 +140,13 @@ class PartitionedLayout(Layout):
             for number in range(topic.num_partitions)
         )
 
+    def repair(self, topics: Sequence[Topic]) -> list[Finding]:
+        return [
+            finding
+            for partition in self._partitions_of(topics)
+            for finding in repair_partition(self.site, partition)
+        ]
+
     def flush(self) -> None:
         for writer in list(self._writers.values()):
             if writer.indexer.offset_entries:
@@ -147,6 +168,9 @@ class PartitionedLayout(Layout):
                     if failure[0] != OPENING:
                         error = writer.take_back(error, writer.segment, position, [])
                     results[entry] = error
+                elif path == writer.segment.time_index:  # the offset index must not be further on
+                    with suppress(OSError):
+                        self.site.fs.truncate(*writes[number + 1][:2])
         writes.clear()
         owners.clear()
 
@@ -175,6 +199,7 @@ class PartitionedLayout(Layout):
         try:
             self._retain(topic, partition, time.time_ns() // 1_000_000)
         except (OSError, StoreError) as error:  # the append itself has succeeded
+            self.site.note_failure(error)
             warn(f"retention failed, and will be tried again: {str(error)!r}")
 
     def _partition(self, topic: Topic, number: int) -> Partition:
@@ -183,6 +208,11 @@ class PartitionedLayout(Layout):
             found = Partition(self.site.fs, self.site.root, topic, number)
             self._partitions[topic.name, number] = found
         return found
+
+    def _partitions_of(self, topics: Sequence[Topic]) -> Iterator[Partition]:
+        for topic in topics:
+            for number in range(topic.num_partitions):
+                yield Partition(self.site.fs, self.site.root, topic, number)
 
     def _directories(self) -> Iterator[tuple[str, int, str]]:
         for name in self.site.fs.names(self.site.root):

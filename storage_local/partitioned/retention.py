@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 from ..layout import Site
 from ..topics import Topic
-from .segments import Partition
-from .writer import PartitionWriter, remove_segment
+from .partition import Partition
+from .writer import PartitionWriter
 
 
 def apply_retention(
@@ -32,13 +32,25 @@ def apply_retention(
             ends.pop()
         else:
             writer().roll()  # the empty segment's name keeps the next offset
-    if not ends:
-        return 0
-    site.fs.sync(partition.directory)  # or power loss could leave no segment, and offsets restart
-    for base in bases[: len(ends)]:
-        remove_segment(partition.segment(base))
-        partition.forget(base)
+    if ends:
+        _move_start(partition, ends[-1])
     return len(ends)
+
+
+def _move_start(partition: Partition, start: int) -> None:
+    """An empty file's name records the new start, which tells deleted segments from lost ones."""
+    fs, listing = partition.fs, partition.listing()
+    fs.sync(partition.directory)  # or power loss could leave no segment, and offsets restart
+    try:
+        fs.create(partition.start_file(start))
+    except OSError:  # a disk with no inodes left must still be able to delete
+        fs.remove(partition.segment(listing.bases[0]).index)
+        fs.create(partition.start_file(start))
+    fs.sync(partition.directory)
+    for name in sorted(listing.names):
+        if name[:20].isdecimal() and int(name[:20]) < start:
+            fs.remove(f"{partition.directory}/{name}")
+    partition.forget_before(start)
 
 
 def _count_expired(topic: Topic, partition: Partition, bases: list[int], now_ms: int) -> int:

@@ -1,8 +1,5 @@
-"""Find things in a partition's files. Nothing here writes."""
+"""Find things in one segment's files. Nothing here writes."""
 
-import os
-import re
-from bisect import bisect_right
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -11,11 +8,9 @@ from ..framing import BATCHES
 from ..fs import FileSystem
 from ..layout import StoredBatch
 from ..records.header import HEADER_SIZE, BatchHeader, read_header
-from ..segment import CUT_SHORT, Scan, next_sound
-from ..topics import INT64_MAX, Topic
+from ..segment import Scan, next_sound
+from ..topics import INT64_MAX
 from .index import INT32_MAX, NO_TIMESTAMP, OFFSET_ENTRY, TIME_ENTRY, IndexFile
-
-_LOGS = re.compile(r"/(0[0-9]{19})\.log(?=/)")  # in a listing joined by slashes
 
 
 class Place(NamedTuple):
@@ -53,20 +48,29 @@ class Segment:
                 yield from batches
             if not run.problem:
                 return
-            place = self.resume_after(run.place, run.problem)
+            place = self.resume_after(run.place)
             yield BadRange(run.place, run.problem, place)
 
-    def resume_after(self, bad: Place, problem: str) -> Place | None:
+    def resume_after(self, bad: Place) -> Place | None:
         """The first sound batch at or behind a bad place. None makes that place a tail."""
         claimed = self.header_at(bad.position)
-        torn = problem == CUT_SHORT and claimed and claimed.base_offset == bad.offset
+        if claimed and claimed.base_offset != bad.offset:
+            claimed = None
+        elif claimed and self._is_followed(bad.position, claimed):
+            after = Place(bad.position + claimed.size, claimed.last_offset + 1)
+            if Run(self, after).step() and not Run(self, bad).step():
+                return after
 
         def fits(position: int, header: BatchHeader) -> bool:
-            if torn and claimed and self.dense:  # a record's value may itself hold a batch
-                return header.base_offset == claimed.last_offset + 1
-            if position == bad.position and not self._is_followed(position, header):
-                return False  # the CRC leaves out the base offset, so it needs a witness
-            return bad.offset <= header.base_offset <= self.base + INT32_MAX
+            offset = header.base_offset
+            if not bad.offset <= offset <= self.base + INT32_MAX:
+                return False
+            if position == bad.position:  # the CRC leaves out the base offset: it needs a witness
+                return offset == bad.offset or self._is_followed(position, header)
+            if claimed and position < bad.position + claimed.size:
+                # Either the length is wrong, or this is a batch inside a record's value.
+                return offset == claimed.last_offset + 1 or self._is_followed(position, header)
+            return True
 
         found = next_sound(self.fs, self.log, BATCHES, bad.position, fits)
         return Place(found[0], found[1].base_offset) if found else None
@@ -148,42 +152,3 @@ class Run:
             self._offset = offset + header.last_offset_delta + 1
             batches.append(StoredBatch(header, data, segment.log, position))
         return batches
-
-
-class Partition:
-    """A partition's directory. Any thread may use it."""
-
-    def __init__(self, fs: FileSystem, root: str, topic: Topic, number: int) -> None:
-        self.fs = fs
-        self.topic = topic
-        self.number = number
-        self.name = f"{topic.name}-{number}"
-        self.directory = os.path.join(root, self.name)
-        self._bases: list[int] = []
-        self._max_timestamps: dict[int, int] = {}  # of sealed segments
-
-    def segment(self, base: int) -> Segment:
-        return Segment(self.fs, self.directory, base, not self.topic.imported)
-
-    def bases(self) -> list[int]:
-        """The base offsets of the segments that are there now, in order."""
-        names = "/".join(self.fs.names(self.directory))
-        self._bases = bases = sorted(map(int, _LOGS.findall(f"/{names}/")))
-        return bases
-
-    def base_for(self, offset: int) -> int | None:
-        """The segment to look in: the last that starts at or before `offset`, or else the first."""
-        bases = self._bases  # a sealed segment that is still there need not be listed again
-        found = bisect_right(bases, offset)
-        if not 0 < found < len(bases) or self.fs.size(self.segment(bases[found - 1]).log) is None:
-            bases = self.bases()
-            found = bisect_right(bases, offset)
-        return bases[max(0, found - 1)] if bases else None
-
-    def sealed_max_timestamp(self, base: int) -> int:
-        if (timestamp := self._max_timestamps.get(base)) is None:
-            timestamp = self._max_timestamps[base] = self.segment(base).max_timestamp()
-        return timestamp
-
-    def forget(self, base: int) -> None:
-        self._max_timestamps.pop(base, None)

@@ -4,13 +4,16 @@ A writer's fields run ahead of the disk while an append is under way. If anythin
 is thrown away, and its successor learns the truth from the files.
 """
 
-from ..drain import Summary, Write
+from ..drain import Summary, Write, summarize_batches
 from ..errors import DamageError, DiskError, StoreError, SyncError, disk_error
 from ..layout import Buffers, Site, StoredBatch
 from ..segment import cut_tail, rewrite_tail, warn
 from ..topics import INT64_MAX, Topic
+from .checking import lost_segments
 from .index import NO_TIMESTAMP, OFFSET_ENTRY, TIME_ENTRY, Indexer, IndexFile
-from .segments import Partition, Place, Segment
+from .partition import Partition
+from .repair import rebuild_indexes
+from .segments import Place, Segment
 
 # Index entries wait until they cover this much log, or are this many. A reader or a recovery scans
 # whatever they have yet to cover.
@@ -29,12 +32,22 @@ class PartitionWriter:
 
     def catch_up(self) -> None:
         """Take in what other writers have appended."""
-        size, known = self._fs.size(self.segment.log), self.indexer.size
-        if size is None or not known <= size <= known + _UNINDEXED_BYTES:
+        fs, segment, indexer = self._fs, self.segment, self.indexer
+        size, known = fs.size(segment.log), indexer.size
+        if (
+            size is None
+            or not known <= size <= known + _UNINDEXED_BYTES
+            or (fs.size(segment.index) or 0) < self._index_size
+            or (fs.size(segment.time_index) or 0) < self._time_index_size
+        ):
             self._open()
             return
         if size > known:
-            self._recover(Place(known, self.indexer.next_offset))
+            # We have run all along, so the worst to expect is a write that a death cut short.
+            fresh = fs.read(segment.log, known, size - known, True)
+            indexer.add(summarize_batches(fresh, indexer.next_offset))
+            if indexer.size < size:
+                self._recover(Place(indexer.size, indexer.next_offset))
         following = self.partition.segment(self.indexer.next_offset)
         if self.indexer.size and self._fs.size(following.log) is not None:
             self._open()
@@ -93,7 +106,8 @@ class PartitionWriter:
         error.may_be_written = isinstance(error, SyncError)
         try:
             for new in reversed(made):
-                remove_segment(new)
+                for path in (new.index, new.time_index, new.log):
+                    self._fs.remove(path)
             if made:  # sealing wrote index entries for batches that are about to go
                 self._fs.truncate(segment.index, 0)
                 self._fs.truncate(segment.time_index, 0)
@@ -113,6 +127,7 @@ class PartitionWriter:
             self._fs.sync(self.segment.log)
         self._use(self.partition.segment(self.indexer.next_offset))
         self._create_files()
+        self._trim_indexes()
         if self._site.fsync:
             self._fs.sync(self.partition.directory)
 
@@ -127,20 +142,27 @@ class PartitionWriter:
             if self._fs.size(path) is None:
                 self._fs.create(path)
 
+    def _trim_indexes(self) -> None:
+        segment = self.segment
+        sizes = {segment.index: self._index_size, segment.time_index: self._time_index_size}
+        for path, size in sizes.items():
+            if self._fs.size(path) != size:
+                self._fs.truncate(path, size)
+
     def _open(self) -> None:
         fs, partition = self._fs, self.partition
         fs.make_directory(partition.directory)
-        bases = partition.bases()
-        self._use(partition.segment(bases[-1] if bases else 0))
+        listing = partition.listing()
+        bases = listing.bases
+        for lost in lost_segments(partition, listing):
+            warn(f"{lost.path!r}: {lost.problem}")
+        for base in listing.unindexed():
+            rebuild_indexes(partition.segment(base), sealed=True)
+        self._use(partition.segment(bases[-1] if bases else listing.start))
         segment = self.segment
         self._create_files()
         start = self._resume_from_indexes() if bases else segment.start
-        for path, size in (
-            (segment.index, self._index_size),
-            (segment.time_index, self._time_index_size),
-        ):
-            if fs.size(path) != size:
-                fs.truncate(path, size)
+        self._trim_indexes()
         self._recover(start)
         if self._site.fsync:
             if self.indexer.size:
@@ -191,8 +213,3 @@ class PartitionWriter:
                 indexer.size = found.resume.position
             else:
                 cut_tail(self._fs, self._site.root, segment.log, indexer.size, found.problem)
-
-
-def remove_segment(segment: Segment) -> None:
-    for path in (segment.index, segment.time_index, segment.log):
-        segment.fs.remove(path)

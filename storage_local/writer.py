@@ -1,0 +1,245 @@
+"""The part of a store that appends.
+
+Every change happens under one lock that all processes share, and starts by catching up on what
+the others did. A store that only reads never takes it.
+"""
+
+import errno
+import os
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+import attrs
+
+from .directory import write_marker
+from .errors import (
+    DiskError,
+    InvalidArgumentError,
+    StoreError,
+    SyncError,
+    disk_error,
+)
+from .framing import check_new_batch
+from .fs import FileSystem
+from .layout import Buffers, Hold, Site
+from .lock import WriterLock
+from .reader import StoreReader, typed_errors
+from .records.header import Bytes, read_header
+from .topics import MAX_PARTITIONS, Topic, check_number, check_topic_name, new_id, new_topic
+
+Entry = tuple[str, int, Buffers]
+
+_DIRECTORY_CHANGED = (errno.ENOENT, errno.ESTALE)
+_stores: "weakref.WeakSet[StoreWriter]" = weakref.WeakSet()
+
+
+class StoreWriter(StoreReader):
+    def __init__(self, root: str, fs: FileSystem, fsync: bool, layout: str | None) -> None:
+        self._holds: list[Hold] = []
+        self._stopped_by: SyncError | None = None
+        site = Site(root, fs, fsync, self._first_held, self._note_failure)
+        super().__init__(site, layout)
+        self._start_writing_afresh()
+        _stores.add(self)
+
+    def close(self) -> None:
+        """Finish the indexes and end any `follow`. The log needs no closing to be whole."""
+        with self._lock.threads:
+            if self._topics and not self._closed:
+                with suppress(StoreError), self.locked():  # indexes can be rebuilt
+                    self._layout.flush()
+            self._closed = True
+            self._lock.close()
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep every other writer out, in any thread or process. Re-entrant."""
+        try:
+            with self._lock:
+                self._check_running()
+                try:
+                    yield
+                except (DiskError, OSError) as error:
+                    self._note_failure(error)
+                    raise
+        except OSError as error:
+            raise disk_error(error) from error
+
+    def check_writable(self) -> None:
+        """Raise StoreError now if this process cannot write here."""
+        if not os.access(self.path, os.W_OK | os.X_OK):
+            raise StoreError(f"cannot write to {self.path}: it is read-only")
+        with self.locked():
+            pass
+
+    def append(self, topic: str, partition: int, batch: Bytes) -> int:
+        """Store one batch of format 2 and return its base offset, the only field that changes.
+
+        The topic and the partition are created if need be.
+        """
+        check_topic_name(topic)
+        check_number("partition", partition, 0, MAX_PARTITIONS - 1)
+        (result,) = self.append_many([(topic, partition, [check_new_batch(batch)])])
+        if isinstance(result, StoreError):
+            raise result
+        return result
+
+    def append_many(self, entries: Sequence[Entry]) -> list[int | StoreError]:
+        """Store each entry's batches, all or none. They are not checked, and must be writable.
+
+        Returns, for each entry, the base offset of its first batch or the reason it failed.
+        """
+        if len(entries) > 1 and len({entry[:2] for entry in entries}) < len(entries):
+            return self._append_merged(entries)
+        try:
+            with self._lock:
+                self._check_running()
+                results = self._append(entries)
+                for result in results:
+                    if type(result) is not int:
+                        self._note_failure(result)
+                return results
+        except OSError as error:
+            return [disk_error(error)] * len(entries)
+        except StoreError as error:
+            return [error] * len(entries)
+
+    def sync(self, topic: str, partition: int, from_offset: int = 0) -> int:
+        """Make a partition survive power loss, whoever wrote it, up to the offset returned."""
+        with self.locked():  # so that the end is not one that a failing append takes back
+            end = self.end_offset(topic, partition)
+        try:
+            self._layout.sync(self.topic(topic), partition, from_offset)
+        except OSError as error:
+            raise disk_error(error) from error
+        except SyncError:
+            with self.locked():
+                raise
+        return end
+
+    def add_retention_hold(self, hold: Hold) -> None:
+        """Have this store keep every offset from `hold(topic, partition)` on, unless that is None.
+
+        It is asked under the lock, and only when something is about to be deleted.
+        """
+        self._holds.append(hold)
+
+    def _first_held(self, topic: str, partition: int) -> int | None:
+        offsets = (hold(topic, partition) for hold in self._holds)
+        return min((offset for offset in offsets if offset is not None), default=None)
+
+    def _append(self, entries: Sequence[Entry]) -> list[int | StoreError]:
+        ready = []
+        refused: list[tuple[int, StoreError]] = []
+        for name, partition, batches in entries:
+            topic = self._topics.get(name)
+            try:
+                if not batches:
+                    raise InvalidArgumentError("an entry needs at least one batch")
+                if topic is None or not 0 <= partition < topic.num_partitions:
+                    topic = self._topics[name] = self._topic_for_append(name, partition)
+                ready.append((topic, partition, batches))
+            except StoreError as error:
+                refused.append((len(ready) + len(refused), error))
+        results = self._layout.append(ready)
+        for index, refusal in refused:
+            results.insert(index, refusal)
+        return results
+
+    def _append_merged(self, entries: Sequence[Entry]) -> list[int | StoreError]:
+        """Entries for one partition succeed or fail together, which keeps their order."""
+        merged: dict[tuple[str, int], list[bytearray | memoryview]] = {}
+        for name, partition, batches in entries:
+            merged.setdefault((name, partition), []).extend(batches)
+        results = self.append_many([(*key, batches) for key, batches in merged.items()])
+        by_key = dict(zip(merged, results, strict=True))
+        return [
+            read_header(batches[0]).base_offset
+            if isinstance(result := by_key[name, partition], int) and batches
+            else result
+            for name, partition, batches in entries
+        ]
+
+    @typed_errors
+    def _topic_for_append(self, name: str, partition: int) -> Topic:
+        check_topic_name(name)
+        check_number("partition", partition, 0, MAX_PARTITIONS - 1)
+        old = self._find(name)
+        if old is None:
+            return self._save(new_topic(name, num_partitions=partition + 1), None)
+        if partition >= old.num_partitions or not old.id:
+            count = max(old.num_partitions, partition + 1)
+            return self._save(attrs.evolve(old, num_partitions=count), old)
+        if self._site.fsync:  # whoever saved it may not have synced
+            self._catalog.sync()
+        return old
+
+    def _save(self, topic: Topic, old: Topic | None) -> Topic:
+        if self._catalog.is_being_deleted(topic.name):
+            self._finish_deletion(topic.name)
+        if old:
+            self._lock.announce_change()
+            self._topics.pop(topic.name, None)
+        topic = attrs.evolve(topic, id=topic.id or new_id())
+        added = range(old.num_partitions if old else 0, topic.num_partitions)
+        if not old:
+            self._catalog.begin_creation(topic)
+        self._layout.create_partitions(topic, added)
+        if old:
+            self._catalog.save(topic)
+        else:
+            self._catalog.end_creation(topic.name)
+        if self._site.fsync:
+            self._catalog.sync()
+        return topic
+
+    def _finish_deletion(self, name: str) -> None:
+        self._layout.delete_topic(name)
+        self._catalog.end_deletion(name)
+
+    def _announce_change(self) -> None:
+        self._lock.announce_change()
+        self._others_wrote(False)
+
+    def _others_wrote(self, only_appends: bool) -> None:
+        if not only_appends:
+            self._topics.clear()
+            self._check_running()
+            self._read_marker()
+            if not self._marked:
+                write_marker(self._site.fs, self._site.root, self._layout.name)
+                self._marked = True
+            if self._site.fsync:  # whoever made the directory may not have synced its name
+                with suppress(PermissionError):
+                    self._site.fs.sync(os.path.dirname(self._site.root))
+        self._layout.others_wrote(only_appends)
+
+    def _note_failure(self, error: object) -> None:
+        if isinstance(error, SyncError) and not self._stopped_by:
+            self._stopped_by = error
+            with suppress(OSError):  # makes the other writers rewrite the tail
+                self._lock.announce_change()
+        elif isinstance(error, DiskError | OSError) and error.errno in _DIRECTORY_CHANGED:
+            self._lock.start_afresh()
+
+    def _check_running(self) -> None:
+        if self._closed:
+            self._lock.start_afresh()  # which closes the lock file again
+            self._check_open()
+        if self._stopped_by:
+            raise SyncError(f"the store has stopped writing, reopen it: {self._stopped_by}")
+
+    def _start_writing_afresh(self) -> None:
+        self._lock = WriterLock(self._site.fs, self._site.root, self._others_wrote)
+        self._topics: dict[str, Topic] = {}  # those appended to; guarded by the lock
+
+
+def _after_fork_in_child() -> None:
+    for store in _stores:
+        store._lock.abandon()
+        store._start_writing_afresh()
+        store._layout = type(store._layout)(store._site)
+
+
+os.register_at_fork(after_in_child=_after_fork_in_child)
