@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from contextlib import suppress
 from typing import Any
 
 import attrs
@@ -123,8 +124,11 @@ class Catalog:
         return self._fs.size(self.path(name, ".new")) is not None or self.is_being_deleted(name)
 
     def sync(self) -> None:
+        """Make the settings survive power loss, and the store's own name too."""
         self._fs.sync(self.directory)
         self._fs.sync(self._root)
+        with suppress(PermissionError):
+            self._fs.sync(os.path.dirname(self._root))
 
     def begin_deletion(self, name: str) -> None:
         self._fs.make_directory(self.directory)

@@ -38,6 +38,7 @@ class StoreWriter(StoreReader):
     def __init__(self, root: str, fs: FileSystem, fsync: bool, layout: str | None) -> None:
         self._holds: list[Hold] = []
         self._stopped_by: SyncError | None = None
+        self._synced_topics: set[Topic] = set()
         site = Site(root, fs, fsync, self._first_held, self._note_failure)
         super().__init__(site, layout)
         self._start_writing_afresh()
@@ -109,8 +110,12 @@ class StoreWriter(StoreReader):
         """Make a partition survive power loss, whoever wrote it, up to the offset returned."""
         with self.locked():  # so that the end is not one that a failing append takes back
             end = self.end_offset(topic, partition)
+            found = self.topic(topic)
+            if found.id and found not in self._synced_topics:
+                self._catalog.sync()
+                self._synced_topics.add(found)
         try:
-            self._layout.sync(self.topic(topic), partition, from_offset)
+            self._layout.sync(found, partition, from_offset)
         except OSError as error:
             raise disk_error(error) from error
         except SyncError:
@@ -210,9 +215,6 @@ class StoreWriter(StoreReader):
             if not self._marked:
                 write_marker(self._site.fs, self._site.root, self._layout.name)
                 self._marked = True
-            if self._site.fsync:  # whoever made the directory may not have synced its name
-                with suppress(PermissionError):
-                    self._site.fs.sync(os.path.dirname(self._site.root))
         self._layout.others_wrote(only_appends)
 
     def _note_failure(self, error: object) -> None:

@@ -9,6 +9,9 @@ from .reporting import run
 # The command `name` is the click command `name` in the module `name`.
 _COMMANDS: list[str] = [
     "consume",
+    "dump",
+    "topics",
+    "verify",
 ]
 
 

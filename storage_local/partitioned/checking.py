@@ -6,6 +6,8 @@ import struct
 from collections.abc import Iterator
 from contextlib import suppress
 
+from ..errors import InvalidArgumentError
+from ..fs import FileSystem
 from ..layout import Finding, Report, StoredBatch
 from .cursor import gap_problem
 from .index import NO_TIMESTAMP, OFFSET_ENTRY, TIME_ENTRY, Indexer, IndexFile
@@ -132,3 +134,27 @@ def index_entries(segment: Segment) -> Iterator[tuple[str, dict[str, int]]]:
     with suppress(FileNotFoundError):
         for timestamp, offset in IndexFile(fs, segment.time_index, TIME_ENTRY).entries():
             yield segment.time_index, {"timestamp_ms": timestamp, "offset": base + offset}
+
+
+def survey_file(path: str, offset: int) -> Iterator[StoredBatch | Finding]:
+    """The batches in a file that may have any name, and be outside any store."""
+    segment = _named_segment(path)
+    if segment is None:
+        segment = Segment(FileSystem(), os.path.dirname(path), 0, dense=False)
+        segment.log = path
+        first = segment.header_at(0)
+        segment.base = first.base_offset if first else 0
+        segment.start = Place(0, segment.base)
+    return survey_segment(segment, offset, sealed=True)
+
+
+def file_index_entries(path: str) -> Iterator[tuple[str, dict[str, int]]]:
+    if (segment := _named_segment(path)) is None:
+        raise InvalidArgumentError(f"{path}: an index's name must be its 20-digit base offset")
+    return (entry for entry in index_entries(segment) if entry[0].endswith(os.path.basename(path)))
+
+
+def _named_segment(path: str) -> Segment | None:
+    directory, name = os.path.split(path)
+    match = _INDEX.fullmatch(name.replace(".log", ".index"))
+    return match and Segment(FileSystem(), directory or ".", int(match[1]), dense=False)

@@ -6,17 +6,18 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import chain
 from typing import TypeVar
 
 from ..drain import OPENING, Write, number_batches
-from ..errors import StoreError, disk_error
+from ..errors import OffsetGoneError, StoreError, disk_error
 from ..fs import write_error
 from ..layout import Buffers, Cursor, Finding, Layout, Report, Site, StoredBatch
 from ..segment import warn
 from ..topics import Topic, is_topic_name
 from .checking import check_partition, index_entries, survey
 from .cursor import PartitionCursor
-from .partition import Partition
+from .partition import Listing, Partition
 from .repair import repair_partition
 from .retention import apply_retention
 from .writer import PartitionWriter
@@ -47,11 +48,12 @@ class PartitionedLayout(Layout):
         return PartitionCursor(self._partition(topic, partition), offset)
 
     def start_offset(self, topic: Topic, partition: int) -> int:
-        return min(self._partition(topic, partition).bases(), default=0)
+        listing = self._partition(topic, partition).listing()
+        return listing.bases[0] if listing.bases and topic.imported else listing.start
 
     def end_offset(self, topic: Topic, partition: int) -> int:
         found = self._partition(topic, partition)
-        return _over_segments(found, lambda b: found.segment(b[-1]).end_offset() if b else 0)
+        return _over_segments(found, partial(_end_offset, found))
 
     def offset_for_time(self, topic: Topic, partition: int, timestamp_ms: int) -> int | None:
         found = self._partition(topic, partition)
@@ -221,27 +223,41 @@ class PartitionedLayout(Layout):
                 yield match[1], int(match[2]), f"{self.site.root}/{name}"
 
 
-def _over_segments(partition: Partition, look: Callable[[list[int]], _Result]) -> _Result:
+def _over_segments(partition: Partition, look: Callable[[Listing], _Result]) -> _Result:
     """Look at the segments, and again if retention deletes one meanwhile."""
     while True:
-        bases = partition.bases()
+        listing = partition.listing()
         try:
-            return look(bases)
-        except FileNotFoundError:
-            if partition.bases() == bases:
+            return look(listing)
+        except (FileNotFoundError, OffsetGoneError):
+            if partition.bases() == listing.bases:
                 raise
 
 
-def _offset_for_time(partition: Partition, timestamp: int, bases: list[int]) -> int | None:
-    for base in bases:
-        if base == bases[-1] or partition.sealed_max_timestamp(base) >= timestamp:
-            start = partition.segment(base).place_before_time(timestamp)
-            cursor = PartitionCursor(partition, start.offset)
-            while batches := cursor.poll():
-                for batch in batches:
-                    if batch.header.max_timestamp >= timestamp:
-                        for record in batch.records():
-                            if record.timestamp_ms >= timestamp:
-                                return record.offset
-            break
+def _end_offset(partition: Partition, listing: Listing) -> int:
+    return partition.segment(listing.bases[-1]).end_offset() if listing.bases else listing.start
+
+
+def _offset_for_time(partition: Partition, timestamp: int, listing: Listing) -> int | None:
+    cursor = PartitionCursor(partition, _offset_before_time(partition, timestamp, listing))
+    for batch in chain.from_iterable(iter(cursor.poll, [])):
+        if batch.header.max_timestamp >= timestamp:
+            for record in batch.records():
+                if record.timestamp_ms >= timestamp:
+                    return record.offset
     return None
+
+
+def _offset_before_time(partition: Partition, timestamp: int, listing: Listing) -> int:
+    """Skip what is surely too old. Lost records may not be, so stop short of them."""
+    offset = listing.start
+    for base in listing.bases:
+        if base != offset and not partition.topic.imported:
+            break
+        newest, end = (
+            (0, None) if base == listing.bases[-1] else partition.sealed_max_timestamp(base)
+        )
+        if end is None or newest >= timestamp:
+            return partition.segment(base).place_before_time(timestamp).offset
+        offset = end
+    return offset

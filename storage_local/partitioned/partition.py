@@ -44,7 +44,7 @@ class Partition:
         self.name = f"{topic.name}-{number}"
         self.directory = os.path.join(root, self.name)
         self._bases: list[int] = []
-        self._max_timestamps: dict[int, int] = {}  # of sealed segments
+        self._max_timestamps: dict[int, tuple[int, int | None]] = {}  # of sealed segments
 
     def segment(self, base: int) -> Segment:
         return Segment(self.fs, self.directory, base, not self.topic.imported)
@@ -73,10 +73,10 @@ class Partition:
             found = bisect_right(bases, offset)
         return bases[max(0, found - 1)] if bases else None
 
-    def sealed_max_timestamp(self, base: int) -> int:
-        if (timestamp := self._max_timestamps.get(base)) is None:
-            timestamp = self._max_timestamps[base] = self.segment(base).max_timestamp()
-        return timestamp
+    def sealed_max_timestamp(self, base: int) -> tuple[int, int | None]:
+        if (found := self._max_timestamps.get(base)) is None:
+            found = self._max_timestamps[base] = self.segment(base).max_timestamp()
+        return found
 
     def forget_before(self, start: int) -> None:
         known = self._max_timestamps.copy()  # a reader may be adding to it

@@ -67,7 +67,7 @@ def _count_expired(topic: Topic, partition: Partition, bases: list[int], now_ms:
         if topic.retention_ms < 0:
             return count
         segment = partition.segment(base)
-        newest = segment.max_timestamp() if is_active else partition.sealed_max_timestamp(base)
+        newest, _ = segment.max_timestamp() if is_active else partition.sealed_max_timestamp(base)
         if now_ms - (newest if newest >= 0 else fs.modified_ms(segment.log)) <= topic.retention_ms:
             return count
     return len(bases)

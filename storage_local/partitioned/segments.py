@@ -115,9 +115,15 @@ class Segment:
                 return end
         return self.base
 
-    def max_timestamp(self) -> int:
-        headers = self.headers(self.place_before_time(INT64_MAX))
-        return max((header.max_timestamp for header in headers), default=NO_TIMESTAMP)
+    def max_timestamp(self) -> tuple[int, int | None]:
+        """The largest timestamp, and the offset after the batches unless damage may hide some."""
+        newest, end, intact = NO_TIMESTAMP, self.base, True
+        for found in self.walk(self.place_before_time(INT64_MAX)):
+            if isinstance(found, StoredBatch):
+                newest, end = max(newest, found.header.max_timestamp), found.header.last_offset + 1
+            else:
+                intact = False
+        return newest, end if intact else None
 
     def _is_followed(self, position: int, header: BatchHeader) -> bool:
         following = self.header_at(position + header.size)

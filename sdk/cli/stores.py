@@ -1,0 +1,47 @@
+"""What the commands that look inside a store share."""
+
+import json
+import os
+from collections.abc import Mapping
+
+import click
+
+from storage_local import Finding, Store, open_store
+from storage_local.directory import MARKER
+
+from .reporting import printable
+
+_COMMIT_LOG = "commitlog:"
+
+
+def open_directory(directory: str, create: bool = False) -> Store:
+    """Unless `create`, a directory that holds no store is an error, not an empty store."""
+    if "://" in directory:
+        raise click.UsageError("DIR must be a local store, not a cluster")
+    layout = "commitlog" if directory.startswith(_COMMIT_LOG) else None
+    directory = directory.removeprefix(_COMMIT_LOG)
+    store = open_store(directory, create=create, layout=layout)
+    if not (create or os.path.exists(store.path / MARKER) or store.topics()):
+        is_inside = os.path.exists(store.path.parent / MARKER)
+        hint = f"; try {store.path.parent}" if is_inside else ""
+        raise click.ClickException(f"there is no store at {directory}{hint}")
+    return store
+
+
+def show(line: str) -> None:
+    """Print a line that may hold users' text."""
+    print(printable(line))
+
+
+def show_json(fields: Mapping[str, object]) -> None:
+    print(json.dumps(fields, separators=(",", ":")))
+
+
+def show_finding(finding: Finding) -> None:
+    show(f"{finding.path}: position {finding.position}: {finding.problem}")
+    if finding.remedy:
+        show(f"  {finding.remedy}")
+
+
+def counted(number: int, noun: str, plural: str = "s") -> str:
+    return f"{number:,} {noun}{'' if number == 1 else plural}"
