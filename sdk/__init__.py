@@ -1,1 +1,35 @@
-"""Forebay's producer."""
+"""Forebay: a producer for an embedded log, Kafka and RocketMQ."""
+
+from .delivery import Delivery
+from .errors import (
+    BufferFullError,
+    DeliveryError,
+    DeliveryTimeoutError,
+    Outcome,
+    ProducerClosedError,
+    ProducerError,
+    RecordTooLargeError,
+    TargetError,
+    UndeliveredError,
+    WaitTimeoutError,
+)
+from .message import Message
+from .producer import Producer
+from .receipt import Receipt
+
+__all__ = [
+    "BufferFullError",
+    "Delivery",
+    "DeliveryError",
+    "DeliveryTimeoutError",
+    "Message",
+    "Outcome",
+    "Producer",
+    "ProducerClosedError",
+    "ProducerError",
+    "Receipt",
+    "RecordTooLargeError",
+    "TargetError",
+    "UndeliveredError",
+    "WaitTimeoutError",
+]

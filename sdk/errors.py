@@ -28,6 +28,13 @@ class ProducerClosedError(ProducerError, ValueError):
     """The producer is closed, or has not been opened."""
 
 
+class ReentryError(ProducerError):
+    """A signal handler or a finalizer called the producer while its thread was inside it."""
+
+    def __str__(self) -> str:
+        return "the producer was called from a signal handler or finalizer that interrupted it"
+
+
 class TargetError(ProducerError):
     """The target cannot be opened or used."""
 
@@ -58,6 +65,10 @@ class DeliveryError(ProducerError):
 
     def __str__(self) -> str:
         return f"{self.reason} ({self.outcome})"
+
+    def _caused_by(self, cause: BaseException | None) -> "DeliveryError":
+        self.__cause__ = cause
+        return self
 
 
 class DeliveryTimeoutError(DeliveryError):

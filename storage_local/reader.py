@@ -9,6 +9,7 @@ from typing import ParamSpec, TypeVar
 
 from .directory import DEFAULT_LAYOUT, layout_class, read_marker
 from .errors import StoreError, UnknownTopicError, disk_error
+from .journal import recovery
 from .layout import Cursor, Layout, Site, StoredBatch
 from .records.record import Record
 from .topics import INT64_MAX, MAX_PARTITIONS, Catalog, Topic, check_number, check_topic_name
@@ -122,6 +123,14 @@ class StoreReader:
         """The bytes that a partition's batches take."""
         found = self._topic_with(topic, partition)
         return self.layout.size(found, partition)
+
+    @typed_errors
+    def waiting_in_journals(self) -> dict[tuple[str, int], int]:
+        """By topic and partition, the records that a dead producer accepted and did not store.
+
+        The next producer stores them, as does `finish_journals`.
+        """
+        return recovery.count_waiting(self)
 
     def _follow(
         self, cursor: Cursor | None, topic: str, partition: int, offset: int

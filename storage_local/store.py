@@ -13,6 +13,7 @@ from .errors import (
     TopicExistsError,
 )
 from .fs import FileSystem
+from .journal import recovery
 from .layout import Finding, Report
 from .reader import typed_errors
 from .segment import set_aside
@@ -70,6 +71,11 @@ class Store(StoreWriter):
     def __repr__(self) -> str:
         return f"<Store {self._site.root!r}>"
 
+    @typed_errors
+    def finish_journals(self) -> int:
+        """Store the records that dead producers left in their journals, and return how many."""
+        return recovery.finish_orphans(self)
+
     def create_topic(self, name: str, num_partitions: int = 1, **settings: int | None) -> Topic:
         """The settings are `segment_bytes`, `segment_ms`, `retention_bytes` and `retention_ms`."""
         wanted = new_topic(name, num_partitions=num_partitions, **settings)
@@ -118,6 +124,7 @@ class Store(StoreWriter):
     def delete_topic(self, name: str) -> None:
         """Delete a topic and all its records."""
         check_topic_name(name)
+        self.finish_journals()  # or they would bring the topic back
         with self.locked():
             if not self._catalog.is_being_deleted(name):
                 with suppress(DamageError):  # its settings are about to go anyway

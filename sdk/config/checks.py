@@ -96,6 +96,12 @@ def wrong_type(name: str, expected: str, value: object) -> InvalidTypeError:
     return InvalidTypeError(f"{name} must be {expected}, not {type(value).__name__}")
 
 
+def failed_function(name: str, error: Exception) -> InvalidTypeError | InvalidValueError:
+    """What to raise when a function that the user gave us has raised."""
+    kind = InvalidTypeError if isinstance(error, TypeError) else InvalidValueError
+    return kind(f"{name} raised {type(error).__name__}: {error}")
+
+
 def _number_from_text(text: str) -> float | str:
     for convert in (int, float):
         try:

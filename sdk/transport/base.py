@@ -22,6 +22,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from attrs import define, frozen
 
+from ..clock import Clock
 from ..errors import InvalidValueError
 from ..message import Delay, Half, Message
 from ..receipt import Ack, Receipt
@@ -106,6 +107,8 @@ class Transport(ABC):
     limits: Limits
     #: Where open batches are built, if the target has a directory.
     journal: "Journal | None" = None
+    #: A target for tests brings its own.
+    clock: Clock = Clock()
 
     @abstractmethod
     def request_route(self, topic: str) -> None:
@@ -113,7 +116,10 @@ class Transport(ABC):
 
     @abstractmethod
     def submit(self, shipments: Sequence[Shipment]) -> None:
-        """Start storing batches. Set `batch.on_the_wire` before a byte of one may leave."""
+        """Start storing batches. Set `batch.on_the_wire` before a byte of one may leave.
+
+        A batch that turns `finished` before that was reported as not written, and must not leave.
+        """
 
     @abstractmethod
     def poll(self, timeout: float | None) -> Sequence[Event]:
@@ -137,6 +143,10 @@ class Transport(ABC):
     @abstractmethod
     def check_topic(self, topic: str) -> None:
         """Raise InvalidValueError if the target cannot have this topic. Any thread; no I/O."""
+
+    def metrics(self) -> dict[str, float]:
+        """Figures to add to the producer's. Any thread."""
+        return {}
 
     def check_message(self, message: Message) -> None:  # noqa: B027
         """Raise InvalidValueError if the target cannot carry this. Any thread; no I/O."""

@@ -1,0 +1,1 @@
+"""Gathering records into batches. No clock, no network, no lock: `now` is an argument."""

@@ -1,0 +1,39 @@
+cimport cython
+
+from ..completion cimport Completion, Reporter
+from ..delivery cimport Delivery, new_delivery
+from .batch cimport ProducerBatch
+from .budget cimport Budget, Claim
+from .draft cimport Draft
+from .lane cimport Lane
+from .tally cimport Tally
+from .topic cimport Topic
+
+
+@cython.final
+cdef class Accumulator:
+    cdef readonly object limits, chance
+    cdef readonly double linger
+    cdef readonly Py_ssize_t batch_size
+    cdef object _codec, _buffers
+    cdef long long _serial
+    cdef readonly Budget budget
+    cdef readonly Reporter reporter
+    cdef readonly Tally tally
+    cdef readonly dict topics, active
+    cdef public double due, oldest
+    cdef public bint short_of_memory
+    cdef public ProducerBatch just_filled
+
+    @cython.locals(lane=Lane, batch=ProducerBatch, delivery=Delivery)
+    cpdef Delivery append(self, Topic topic, Draft draft)
+    @cython.locals(capacity=Py_ssize_t, delivery=Delivery)
+    cpdef Delivery admit(self, Topic topic, Draft draft, double now, Claim claim=*)
+    @cython.locals(batch=ProducerBatch)
+    cpdef Delivery open_batch(self, Lane lane, Draft draft, Py_ssize_t capacity, double now)
+    @cython.locals(batch=ProducerBatch, topic=Topic)
+    cpdef close(self, Lane lane, cause)
+    @cython.locals(lane=Lane, unfinished=bint)
+    cpdef bint flush(self) except -1
+    cpdef note_shortage(self)
+    cpdef release(self, ProducerBatch batch)

@@ -1,0 +1,172 @@
+"""The way in: records join open batches, and batches close. dispatcher.py is the way out."""
+
+from collections.abc import Collection, Sequence
+from math import inf
+from random import Random
+
+from storage_local.errors import StoreError
+from storage_local.records.codecs import get_codec
+
+from ..completion import Completion, Reporter
+from ..config.producer import Config
+from ..delivery import Delivery, new_delivery
+from ..errors import TargetError
+from ..routing.queue import Queue
+from ..transport.base import Limits
+from .batch import ProducerBatch
+from .budget import Budget, Claim
+from .buffers import Buffers, HeapBuffers
+from .draft import Draft
+from .lane import Lane
+from .tally import FLUSH, FULL, Tally
+from .topic import Topic
+
+#: Charged to the budget for each batch's objects, so that tiny batches are bounded too.
+BATCH_OVERHEAD = 512
+
+
+def largest_batch(config: Config) -> int:
+    return min(config.max_request_size, config.buffer_memory - BATCH_OVERHEAD)
+
+
+class Accumulator:
+    def __init__(
+        self,
+        config: Config,
+        limits: Limits,
+        buffers: Buffers | None = None,
+        seed: int | None = None,
+    ) -> None:
+        self.limits = limits
+        self.linger = config.linger_ms / 1000
+        self.batch_size = min(config.batch_size, largest_batch(config)) if config.batching else 0
+        codec = get_codec(config.compression_type or "none")
+        self._codec = codec if codec.id and limits.takes_compressed_batches else None
+        self._buffers = buffers or HeapBuffers(self.batch_size, config.buffer_memory)
+        self._serial = 0
+
+        self.budget = Budget(config.buffer_memory)
+        self.reporter = Reporter()
+        self.tally = Tally()
+        self.chance = Random(seed)
+        self.topics: dict[str, Topic] = {}
+        #: The lanes that hold batches. A dict, so that they drain in a fixed order.
+        self.active: dict[Lane, None] = {}
+        #: Nothing becomes ready before this. Lowered here; raised by a drain.
+        self.due = inf
+        #: No unfinished batch is older than this.
+        self.oldest = inf
+        #: A record found no memory, so open batches must not sit on theirs.
+        self.short_of_memory = False
+        #: The batch that filled most recently, for a caller that will help to compress it.
+        self.just_filled: ProducerBatch | None = None
+
+    def add_topic(self, name: str) -> Topic:
+        if name not in self.topics:
+            # A random start, so that short-lived producers do not all fill the same queue.
+            self.topics[name] = Topic(name, self.limits, self.chance.getrandbits(31))
+        return self.topics[name]
+
+    def append(self, topic: Topic, draft: Draft) -> Delivery | None:
+        """Add a record to an open batch. None means that it needs a new one: see `admit`."""
+        while True:
+            lane = topic.lane_for(draft)
+            batch = lane.open
+            if batch is None:
+                return None
+            delivery = None if draft.alone else batch.append(draft)
+            if delivery is None or batch.builder.size >= self.batch_size:
+                self.close(lane, FULL)  # this may move the sticky lane on, hence the loop
+            if delivery is not None:
+                return delivery
+
+    def admit(
+        self, topic: Topic, draft: Draft, now: float, claim: Claim | None = None
+    ) -> Delivery | None:
+        """Add a record, in a new batch if need be. None means that memory is short."""
+        delivery = self.append(topic, draft)
+        if delivery is None:
+            capacity = draft.size if draft.alone else max(draft.size, self.batch_size)
+            if self.budget.affords(capacity + BATCH_OVERHEAD, claim):
+                delivery = self.open_batch(topic.lane_for(draft), draft, capacity, now)
+                if delivery is None:  # the journal is in pieces, and is whole again when empty
+                    self.budget.affords(self.budget.limit, claim)
+        if delivery is None:
+            self.note_shortage()
+        elif claim is not None:
+            self.budget.withdraw(claim)
+        return delivery
+
+    def open_batch(self, lane: Lane, draft: Draft, capacity: int, now: float) -> Delivery | None:
+        try:
+            slot = self._buffers.reserve(capacity, draft.topic, lane.queue.id, draft.timestamp_ms)
+        except StoreError as error:
+            raise TargetError(f"the journal cannot take the record: {error}") from error
+        if slot is None:
+            return None
+        completion = Completion(self.reporter, draft.topic)
+        batch = ProducerBatch(lane, slot, completion, self._codec, capacity + BATCH_OVERHEAD)
+        delivery = batch.append(draft)
+        self._serial += 1
+        batch.serial = self._serial
+        batch.created = now
+        batch.ready_at = now + self.linger
+        self.due = min(self.due, batch.ready_at)
+        self.oldest = min(self.oldest, now)
+        self.budget.spend(batch.cost)
+        self.active[lane] = None
+        lane.waiting.append(batch)
+        lane.open = batch
+        if batch.builder.size >= min(capacity, self.batch_size):
+            self.close(lane, FULL)
+        return delivery
+
+    def close(self, lane: Lane, cause: str) -> None:
+        """The lane's open batch takes no more records, and may leave."""
+        batch = lane.open
+        assert batch is not None
+        lane.open = None
+        batch.ready_at = self.due = -inf
+        self.tally.closed[cause] += 1
+        topic = lane.topic
+        if lane is topic.sticky:
+            size = self.batch_size if cause is FULL else batch.builder.size
+            topic.sticky_batch_closed(size, self.batch_size)
+        if cause is FULL:
+            self.just_filled = batch
+
+    def flush(self) -> bool:
+        """Close every open batch. Return whether any batch is unfinished."""
+        unfinished = False
+        for lane in self.active:
+            if lane.open is not None:
+                self.close(lane, FLUSH)
+            unfinished = unfinished or bool(lane.waiting) or bool(lane.unfinished())
+        return unfinished
+
+    def pending(self) -> list[Delivery]:
+        """A delivery to wait on for each unfinished batch."""
+        batches = [batch for lane in self.active for batch in lane.unfinished()]
+        return [new_delivery(batch.completion, 0, 0) for batch in batches]
+
+    def pending_records(self) -> int:
+        return sum(batch.record_count for lane in self.active for batch in lane.unfinished())
+
+    def note_shortage(self) -> None:
+        if not self.short_of_memory:
+            self.short_of_memory = True
+            self.due = -inf
+
+    def release(self, batch: ProducerBatch) -> None:
+        """Take back the memory of a batch that is neither waiting nor in flight."""
+        self._buffers.release(batch.slot)
+        self.budget.refund(batch.cost)
+        if batch is self.just_filled:
+            self.just_filled = None
+
+    def set_queues(
+        self, topic: Topic, queues: Sequence[Queue], avoided: Collection[str] = ()
+    ) -> None:
+        topic.set_queues(queues, avoided)
+        topic.routed = not topic.parked
+        self.due = -inf

@@ -1,0 +1,101 @@
+"""A batch from its first record to its answer.
+
+It is closed under the producer's lock, compressed outside it, and stamped last, by `seal`.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+from storage_local.records.codecs import Codec
+from storage_local.records.header import HEADER_SIZE, write_header
+
+from ..completion import Completion
+from ..delivery import Delivery, new_delivery
+from ..routing.queue import Queue
+from .buffers import Slot
+from .draft import Draft
+
+if TYPE_CHECKING:
+    from .lane import Lane
+
+_HEADER_ROOM = bytes(HEADER_SIZE)
+_join = bytearray().join
+
+
+class ProducerBatch:
+    def __init__(
+        self, lane: "Lane", slot: Slot, completion: Completion, codec: Codec | None, cost: int
+    ) -> None:
+        self.lane = lane
+        self.slot = slot
+        self.builder = slot.builder
+        self.completion = completion
+        self.codec = codec
+        #: What it holds of `buffer_memory`.
+        self.cost = cost
+        self.topic = completion.topic
+        self.queue: Queue = lane.queue
+        self.pinned: bool = lane.pinned
+
+        self.serial = 0
+        self.created = 0.0
+        #: When its linger or its backoff ends.
+        self.ready_at = 0.0
+        self.shipped_at = 0.0
+        self.attempts = 0
+        #: An application thread is compressing it, so it must not be shipped yet.
+        self.lent = False
+        #: Set by the transport before a byte of this attempt may leave.
+        self.on_the_wire = False
+        #: An earlier attempt may have stored it.
+        self.in_doubt = False
+        #: The broker on which the latest attempt failed.
+        self.failed_on: str | None = None
+        #: For the transport's own use.
+        self.note: Any = None
+        self.compressed: bytearray | None = None
+
+    @property
+    def record_count(self) -> int:
+        return self.builder.record_count
+
+    @property
+    def size(self) -> int:
+        """In bytes, with the header, before compression."""
+        return self.builder.size
+
+    @property
+    def base_timestamp(self) -> int:
+        return self.builder.base_timestamp
+
+    @property
+    def finished(self) -> bool:
+        """Its deliveries are done. In flight, this means that it has expired."""
+        return self.completion.done
+
+    def append(self, draft: Draft) -> Delivery | None:
+        """None if the record does not fit."""
+        index = self.builder.record_count
+        if not self.builder.append(draft.timestamp_ms, draft.key, draft.value, draft.headers):
+            return None
+        return new_delivery(self.completion, index, draft.timestamp_ms)
+
+    def records(self) -> memoryview:
+        """The encoded records, uncompressed."""
+        return self.builder.buffer[HEADER_SIZE : self.builder.size]
+
+    def compress(self) -> None:
+        if self.codec is not None and self.compressed is None:
+            self.compressed = _join((_HEADER_ROOM, self.codec.compress(self.records())))
+
+    def seal(
+        self, producer_id: int = -1, epoch: int = -1, sequence: int = -1
+    ) -> bytearray | memoryview:
+        """The whole batch, as it is stored or sent. It may be sealed again with other stamps."""
+        self.compress()
+        builder = self.builder
+        sealed = builder.buffer[: builder.size] if self.compressed is None else self.compressed
+        write_header(
+            sealed, 0 if self.codec is None else self.codec.id, builder.record_count,
+            builder.base_timestamp, builder.max_timestamp, producer_id, epoch, sequence,
+        )  # fmt: skip
+        return sealed

@@ -1,0 +1,17 @@
+cimport cython
+
+from storage_local.records.builder cimport BatchBuilder
+
+
+@cython.final
+cdef class HeapSlot:
+    cdef readonly BatchBuilder builder
+
+
+@cython.final
+cdef class HeapBuffers:
+    cdef Py_ssize_t _usual_size, _most_kept
+    cdef list _kept
+
+    cpdef HeapSlot reserve(self, Py_ssize_t capacity, topic, partition, timestamp_ms)
+    cpdef release(self, HeapSlot slot)

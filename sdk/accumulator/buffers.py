@@ -1,0 +1,52 @@
+"""Where batches are built: the journal if the target has one, or else plain memory."""
+
+from typing import Any, Protocol
+
+from storage_local.records.builder import BatchBuilder
+
+_MOST_KEPT_BYTES = 4 << 20
+
+
+class Slot(Protocol):
+    """The room for one batch."""
+
+    builder: BatchBuilder
+
+    def disown(self) -> None:
+        """Its records were reported as failed, so nobody may ever store them from here."""
+
+
+class Buffers(Protocol):
+    def reserve(self, capacity: int, topic: str, partition: int, timestamp_ms: int) -> Slot | None:
+        """None means that there is no room until every slot has been released."""
+
+    def release(self, slot: Any) -> None: ...
+
+
+class HeapSlot:
+    __slots__ = ("builder",)
+
+    def __init__(self, builder: BatchBuilder) -> None:
+        self.builder = builder
+
+    def disown(self) -> None:
+        pass
+
+
+class HeapBuffers:
+    """Keeps a few buffers of the usual size, because fresh pages cost more than filling them."""
+
+    def __init__(self, usual_size: int, limit: int) -> None:
+        self._usual_size = usual_size
+        self._most_kept = min(_MOST_KEPT_BYTES, limit // 8) // max(usual_size, 1024)
+        self._kept: list[memoryview] = []
+
+    def reserve(self, capacity: int, topic: str, partition: int, timestamp_ms: int) -> HeapSlot:
+        if capacity == self._usual_size and self._kept:
+            return HeapSlot(BatchBuilder(self._kept.pop(), timestamp_ms))
+        return HeapSlot(BatchBuilder(memoryview(bytearray(capacity)), timestamp_ms))
+
+    def release(self, slot: HeapSlot) -> None:
+        buffer = slot.builder.buffer
+        if len(buffer) == self._usual_size and len(self._kept) < self._most_kept:
+            self._kept.append(buffer)

@@ -1,0 +1,166 @@
+"""The way out: which batches leave now, and what follows from each answer.
+
+A batch leaves when it is full, has lingered, is flushed, or memory is short. Its memory comes back
+only with the transport's answer, even if it has expired meanwhile.
+"""
+
+from math import inf
+
+from ..config.producer import Config
+from ..errors import DeliveryError, Outcome
+from ..routing.avoidance import BrokerAvoidance
+from ..routing.backoff import Backoff
+from ..transport.base import Delivered, Failed, Shipment
+from .accumulator import Accumulator
+from .batch import ProducerBatch
+from .lane import Lane
+from .tally import LINGER, MEMORY
+
+
+class Dispatcher:
+    def __init__(self, accumulator: Accumulator, config: Config) -> None:
+        self._accumulator = accumulator
+        self._retries = config.retries
+        self.backoff = Backoff(
+            config.retry_backoff_ms / 1000, config.retry_backoff_max_ms / 1000, accumulator.chance
+        )
+        self._avoidance = BrokerAvoidance() if config.avoid_slow_brokers else None
+        #: The brokers that unpinned records stay away from, and until when.
+        self.avoided: dict[str, float] = {}
+        #: Topics whose route seems out of date. The caller empties this.
+        self.stale_topics: set[str] = set()
+
+    def drain(self, now: float) -> list[Shipment]:
+        """Take every batch that may leave, and set `accumulator.due` for the rest."""
+        accumulator = self._accumulator
+        due = self._end_penalties(now) if self.avoided else inf
+        short = accumulator.short_of_memory or bool(accumulator.budget.line)
+        for lane in list(accumulator.active):
+            lane.rejoin()
+            if not lane.pinned and lane.waiting:
+                self._leave_bad_broker(lane, now)
+            if lane.is_empty():
+                del accumulator.active[lane]
+        shipments = []
+        for lane in accumulator.active:
+            if not lane.waiting:
+                continue
+            if not lane.queue.available:
+                self.stale_topics.add(lane.topic.name)
+                continue
+            batches = self._take_ready(lane, now, short)
+            if batches:
+                shipments.append(Shipment(lane.topic.name, lane.queue, batches))
+            if lane.waiting and lane.has_room():
+                head = lane.waiting[0]
+                if not head.lent:
+                    due = min(due, head.ready_at)
+        accumulator.short_of_memory = False
+        accumulator.due = due
+        return shipments
+
+    def delivered(self, event: Delivered, now: float) -> None:
+        accumulator = self._accumulator
+        first_index = 0
+        for batch in event.batches:
+            lane = batch.lane
+            lane.in_flight.remove(batch)
+            lane.trouble = None
+            # Memory and counts first: whoever the completion wakes may look at them.
+            accumulator.release(batch)
+            if not batch.completion.done:
+                accumulator.tally.count_delivered(batch, now)
+                batch.completion.succeed(batch.queue, event.ack, first_index)
+            first_index += batch.builder.record_count
+        if self._avoidance is not None and event.batches:
+            batch = event.batches[0]
+            self._avoidance.observe(batch.queue.broker, now - batch.shipped_at, now)
+            self._note_penalty(batch.queue.broker, now)
+
+    def failed(self, event: Failed, now: float) -> None:
+        for batch in event.batches:
+            lane = batch.lane
+            lane.in_flight.remove(batch)
+            lane.trouble = event.reason
+            batch.on_the_wire = False
+            batch.in_doubt = batch.in_doubt or event.may_be_written
+            if event.retriable and batch.attempts <= self._retries and not batch.completion.done:
+                self._retry(batch, now)
+                continue
+            if not batch.completion.done:
+                outcome = Outcome.MAY_BE_WRITTEN if batch.in_doubt else Outcome.NOT_WRITTEN
+                self.fail(batch, DeliveryError(event.reason, outcome)._caused_by(event.cause))
+            self._accumulator.release(batch)
+        if event.batches:
+            self.stale_topics.add(event.batches[0].topic)
+            if self._avoidance is not None and event.retriable:
+                self._avoidance.observe_failure(event.batches[0].queue.broker, now)
+                self._note_penalty(event.batches[0].queue.broker, now)
+
+    def fail(self, batch: ProducerBatch, error: DeliveryError) -> None:
+        if error.outcome is not Outcome.IN_JOURNAL:
+            batch.slot.disown()  # before anyone is told, or a crash now would replay it
+        self._accumulator.tally.failed += batch.builder.record_count
+        batch.completion.fail(error, batch.builder.record_count)
+
+    def _take_ready(self, lane: Lane, now: float, short_of_memory: bool) -> list[ProducerBatch]:
+        taken = []
+        while lane.waiting and lane.has_room():
+            batch = lane.waiting[0]
+            if batch is lane.open and (short_of_memory or batch.ready_at <= now):
+                self._accumulator.close(lane, LINGER if batch.ready_at <= now else MEMORY)
+            if batch.ready_at > now or batch.lent:
+                break
+            lane.in_flight.append(lane.waiting.popleft())
+            batch.queue = lane.queue
+            batch.shipped_at = now
+            batch.attempts += 1
+            taken.append(batch)
+        return taken
+
+    def _retry(self, batch: ProducerBatch, now: float) -> None:
+        lane = batch.lane
+        broker = batch.failed_on = batch.queue.broker
+        # Another broker deserves a try at once, but not a hot loop if they all fail.
+        moves = not lane.pinned and batch.attempts == 1 and lane.topic.has_other_broker(broker)
+        batch.ready_at = now if moves else now + self.backoff.after(batch.attempts)
+        lane.returned.append(batch)
+        self._accumulator.tally.retried += batch.builder.record_count
+
+    def _leave_bad_broker(self, lane: Lane, now: float) -> None:
+        head = lane.waiting[0]
+        broker = lane.queue.broker
+        if lane.queue.available and (head.failed_on != broker or head.ready_at > now):
+            return
+        refuge = lane.topic.lane_away_from(broker)
+        if refuge is None:
+            return
+        if lane.open is not None:
+            self._accumulator.close(lane, LINGER)
+        batches = list(lane.waiting)
+        lane.waiting.clear()
+        for batch in batches:
+            batch.lane = refuge
+            batch.ready_at = min(batch.ready_at, now)  # the refuge has not earned a backoff
+        refuge.merge(batches)
+        self._accumulator.active[refuge] = None
+
+    def _note_penalty(self, broker: str, now: float) -> None:
+        assert self._avoidance is not None
+        until = self._avoidance.avoided_until(broker)
+        if until > now:
+            is_new = broker not in self.avoided
+            self.avoided[broker] = until
+            if is_new:
+                self._spread_news()
+
+    def _end_penalties(self, now: float) -> float:
+        """Return when the next one ends."""
+        if min(self.avoided.values()) <= now:
+            self.avoided = {broker: end for broker, end in self.avoided.items() if end > now}
+            self._spread_news()
+        return min(self.avoided.values(), default=inf)
+
+    def _spread_news(self) -> None:
+        for topic in self._accumulator.topics.values():
+            topic.avoid(self.avoided)

@@ -1,0 +1,17 @@
+cimport cython
+
+from .batch cimport ProducerBatch
+
+
+@cython.final
+cdef class Lane:
+    cdef readonly object topic, waiting, in_flight
+    cdef public object queue, trouble
+    cdef readonly bint pinned
+    cdef readonly Py_ssize_t window
+    cdef public ProducerBatch open
+    cdef readonly list returned
+
+    cpdef bint is_empty(self) except -1
+    cpdef bint has_room(self) except -1
+    cpdef rejoin(self)

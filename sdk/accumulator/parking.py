@@ -1,0 +1,113 @@
+"""Records that were accepted before their topic's queues were known, as when a cluster is down.
+
+They count against `buffer_memory`, expire like any other, and join batches in the order they came.
+"""
+
+from math import inf
+
+from attrs import define
+
+from ..completion import Completion
+from ..delivery import Delivery, new_delivery
+from ..errors import DeliveryError, ProducerError
+from .accumulator import BATCH_OVERHEAD, Accumulator
+from .budget import Claim
+from .draft import Draft
+from .tally import FLUSH, LINGER
+from .topic import Topic
+
+
+@define(eq=False)
+class Parked:
+    draft: Draft
+    completion: Completion
+    delivery: Delivery
+    accepted_at: float
+    #: What its selector raised.
+    error: Exception | None = None
+
+    @property
+    def cost(self) -> int:
+        """As much as a batch of its own, so that it can always be placed."""
+        return self.draft.size + BATCH_OVERHEAD
+
+
+class Parking:
+    def __init__(self, accumulator: Accumulator) -> None:
+        self._accumulator = accumulator
+        self._budget = accumulator.budget
+        #: The topics with parked records, and whether a flush waits for them.
+        self.topics: dict[Topic, bool] = {}
+
+    def park(
+        self, topic: Topic, draft: Draft, now: float, claim: Claim | None = None
+    ) -> Delivery | None:
+        """None means that memory is short."""
+        budget = self._budget
+        # A quarter stays free, or there would be no room for whole batches when the route comes.
+        needed = min(draft.size + BATCH_OVERHEAD + budget.limit // 4, budget.limit)
+        if not budget.affords(needed, claim):
+            self._accumulator.note_shortage()
+            return None
+        completion = Completion(self._accumulator.reporter, topic.name)
+        parked = Parked(draft, completion, new_delivery(completion, 0, draft.timestamp_ms), now)
+        budget.spend(parked.cost)
+        topic.parked.append(parked)
+        self.topics.setdefault(topic, False)
+        if now < self._accumulator.oldest:
+            self._accumulator.oldest = now
+            self._accumulator.due = -inf  # the sender must learn of the new deadline
+        if claim is not None:
+            budget.withdraw(claim)
+        return parked.delivery
+
+    def place(self, topic: Topic, now: float) -> None:
+        """Move a topic's records into batches. Their selectors have been called."""
+        while topic.parked:
+            parked = topic.parked.popleft()
+            self._budget.spend(-parked.cost)  # not a refund yet: waiting sends must not get it
+            try:
+                parked.delivery._follow(self._batch(topic, parked))
+            except ProducerError as error:
+                self._fail(parked, DeliveryError(str(error))._caused_by(error))
+        self._budget.refund(0)
+        flushing = self.topics.pop(topic, False)
+        topic.routed = True
+        for lane in self._accumulator.active:
+            # A new record in one of these batches would inherit an old record's deadline.
+            if lane.topic is topic and lane.open and (flushing or lane.open.ready_at <= now):
+                self._accumulator.close(lane, FLUSH if flushing else LINGER)
+
+    def fail(self, topic: Topic, error: DeliveryError, accepted_by: float = inf) -> None:
+        while topic.parked and topic.parked[0].accepted_at <= accepted_by:
+            parked = topic.parked.popleft()
+            self._budget.refund(parked.cost)
+            self._fail(parked, error)
+        if not topic.parked:
+            self.topics.pop(topic, None)
+
+    def flush(self) -> bool:
+        """Let no parked record linger once it is placed. Return whether there is any."""
+        self.topics = dict.fromkeys(self.topics, True)
+        return bool(self.topics)
+
+    def pending(self) -> list[Delivery]:
+        return [parked.delivery for topic in self.topics for parked in topic.parked]
+
+    def _batch(self, topic: Topic, parked: Parked) -> Delivery:
+        if parked.error is not None:
+            raise parked.error
+        accumulator, draft = self._accumulator, parked.draft
+        delivery = accumulator.append(topic, draft)
+        if delivery is None:
+            room = min(accumulator.batch_size, self._budget.available - BATCH_OVERHEAD)
+            capacity = draft.size if draft.alone else max(draft.size, room)
+            lane = topic.lane_for(draft)
+            delivery = accumulator.open_batch(lane, draft, capacity, parked.accepted_at)
+        if delivery is None:
+            raise ProducerError("the journal is full")
+        return delivery
+
+    def _fail(self, parked: Parked, error: DeliveryError) -> None:
+        self._accumulator.tally.failed += 1
+        parked.completion.fail(error, 1)

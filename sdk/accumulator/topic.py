@@ -1,0 +1,124 @@
+"""A topic's lanes, and which of them a record takes.
+
+In order of precedence: the partition that it names, its selector, its key, or the sticky lane.
+Where a batch may be retried on another broker, each queue has a second lane for unpinned records,
+so that they are never held back by a pinned neighbour.
+"""
+
+from collections import deque
+from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING
+
+from attrs import evolve
+
+from ..errors import InvalidValueError
+from ..routing.murmur2 import partition_for_key
+from ..routing.queue import ANY_QUEUE, Queue
+from ..transport.base import Limits
+from .draft import Draft
+from .lane import Lane
+
+if TYPE_CHECKING:
+    from .parking import Parked
+
+
+class Topic:
+    def __init__(self, name: str, limits: Limits, first_turn: int) -> None:
+        self.name = name
+        #: Empty until the route is known. Both are replaced whole, so selectors need no lock.
+        self.queues: tuple[Queue, ...] = ()
+        self.healthy: tuple[Queue, ...] = ()
+        #: Accepted records that wait for the route.
+        self.parked: deque[Parked] = deque()
+        #: False while records must park: there is no route, or older records are still parked.
+        self.routed = False
+        self.sticky: Lane | None = None
+        self._limits = limits
+        self._by_partition: list[Lane] = []
+        self._lanes: dict[tuple[int, str, bool], Lane] = {}
+        self._turn = self._refuges = first_turn
+        self._sticky_bytes = 0
+
+    def set_queues(self, queues: Sequence[Queue], avoided: Collection[str]) -> None:
+        for lane in self._lanes.values():
+            if lane.queue.available:  # unless the loop below finds it again
+                lane.queue = evolve(lane.queue, available=False)
+        for queue in queues:
+            for pinned in (True, False):
+                self._set_lane(queue, pinned)
+        self._by_partition = [self._lanes[self._identity(queue, True)] for queue in queues]
+        self._find_healthy(queues, avoided)
+        self.queues = tuple(queues)
+
+    def avoid(self, avoided: Collection[str]) -> None:
+        if self.queues:
+            self._find_healthy(self.queues, avoided)
+
+    def lane_for(self, draft: Draft) -> Lane:
+        count = len(self._by_partition)
+        if draft.partition >= 0:
+            if draft.partition >= count:
+                raise InvalidValueError(
+                    f"partition {draft.partition} is unknown: topic {self.name!r} has "
+                    + ("only partition 0" if count == 1 else f"partitions 0 to {count - 1}")
+                )
+            return self._by_partition[draft.partition]
+        if draft.choice is not None:
+            queue = draft.choice.queue
+            if queue is not ANY_QUEUE:
+                assert queue is not None
+                lane = self._lanes.get(self._identity(queue, draft.choice.pins))
+                if lane is None:
+                    raise InvalidValueError(
+                        f"the selector chose {queue}, which is not a queue of {self.name!r}"
+                    )
+                return lane
+        elif draft.key is not None:
+            return self._by_partition[partition_for_key(draft.key, count)]
+        if self.sticky is None:
+            self._turn += 1
+            self.sticky = self._unpinned_lane(self.healthy[self._turn % len(self.healthy)])
+        return self.sticky
+
+    def sticky_batch_closed(self, size: int, batch_size: int) -> None:
+        """Move on after `batch_size` bytes, but only between batches, so none is cut short."""
+        self._sticky_bytes += size
+        if self._sticky_bytes >= batch_size:
+            self.sticky = None
+            self._sticky_bytes = 0
+
+    def has_other_broker(self, broker: str) -> bool:
+        return any(queue.broker != broker and queue.available for queue in self.queues)
+
+    def lane_away_from(self, broker: str) -> Lane | None:
+        """An unpinned lane on another broker; a healthy one if there is any."""
+        for queues in (self.healthy, self.queues):
+            others = [queue for queue in queues if queue.broker != broker and queue.available]
+            if others:
+                self._refuges += 1  # not `_turn`, which would make the sticky lane skip queues
+                return self._unpinned_lane(others[self._refuges % len(others)])
+        return None
+
+    def _unpinned_lane(self, queue: Queue) -> Lane:
+        return self._lanes[self._identity(queue, False)]
+
+    def _identity(self, queue: Queue, pinned: bool) -> tuple[int, str, bool]:
+        if self._limits.queues_belong_to_brokers:
+            return queue.id, queue.broker, bool(pinned)
+        return queue.id, "", True
+
+    def _set_lane(self, queue: Queue, pinned: bool) -> None:
+        identity = self._identity(queue, pinned)
+        if identity in self._lanes:
+            self._lanes[identity].queue = queue
+            return
+        window = self._limits.in_flight_per_queue
+        if not identity[2]:
+            window = max(window, self._limits.unpinned_in_flight_per_queue)
+        self._lanes[identity] = Lane(self, queue, identity[2], window)
+
+    def _find_healthy(self, queues: Sequence[Queue], avoided: Collection[str]) -> None:
+        up = [queue for queue in queues if queue.available]
+        self.healthy = tuple([queue for queue in up if queue.broker not in avoided] or up or queues)
+        if self.sticky is not None and self.sticky.queue not in self.healthy:
+            self.sticky = None

@@ -1,0 +1,33 @@
+cimport cython
+
+from .mutex cimport Mutex
+
+
+@cython.final
+cdef class Reporter:
+    cdef readonly Mutex lock
+    cdef readonly object callbacks
+    cdef readonly dict unseen
+    cdef public bint inherited
+
+
+@cython.final
+cdef class Completion:
+    cdef readonly Reporter reporter
+    cdef readonly str topic
+    cdef readonly bint done
+    cdef readonly object error
+    cdef object _queue, _ack
+    cdef Py_ssize_t _first_index, _seen
+    cdef dict _counted_in
+    cdef list _wakes, _calls
+
+    cpdef succeed(self, queue, ack, Py_ssize_t first_index)
+    cpdef fail(self, error, Py_ssize_t record_count)
+    cpdef receipt(self, Py_ssize_t index, long long timestamp_ms)
+    cpdef mark_one_seen(self)
+    cpdef add_wake(self, wake)
+    cpdef remove_wake(self, wake)
+    cpdef add_call(self, call)
+    cpdef hand_over(self, Completion heir)
+    cdef _announce(self)

@@ -1,0 +1,21 @@
+cimport cython
+
+from .completion cimport Completion
+
+
+@cython.final
+@cython.no_gc
+@cython.freelist(64)
+cdef class Delivery:
+    cdef Completion _completion
+    cdef long long _timestamp_ms
+    cdef int _index
+    cdef bint _seen
+
+    cdef Delivery _bind(self, Completion completion, int index, long long timestamp_ms)
+    cpdef _follow(self, Delivery placed)
+    cdef _mark_seen(self)
+
+
+@cython.locals(delivery=Delivery)
+cpdef Delivery new_delivery(Completion completion, int index, long long timestamp_ms)

@@ -1,0 +1,115 @@
+"""What send() returns: one record's place in a Completion. It keeps no payload alive."""
+
+from collections.abc import Callable
+from copy import copy
+from functools import partial
+
+from .callbacks import run_callback
+from .completion import Completion
+from .config.checks import wrong_type
+from .errors import DeliveryError, ProducerError, WaitTimeoutError
+from .receipt import Receipt
+from .waiting import Wait, Wake, block_on, deadline_after, until
+
+
+class Delivery:
+    """The outcome of one send(), with the methods of a `concurrent.futures.Future`."""
+
+    __slots__ = ("_completion", "_index", "_seen", "_timestamp_ms")
+
+    def done(self) -> bool:
+        """Whether the record has been stored or has failed."""
+        return self._completion.done
+
+    def result(self, timeout: float | None = None) -> Receipt:
+        """Wait for the receipt. Raise DeliveryError if the record failed.
+
+        WaitTimeoutError, after `timeout` seconds, ends only the wait.
+        """
+        error = self.exception(timeout)
+        if error is not None:
+            # A copy, because the whole batch shares the error and raising adds a traceback to it.
+            raise copy(error) from error.__cause__
+        return self._completion.receipt(self._index, self._timestamp_ms)
+
+    def exception(self, timeout: float | None = None) -> DeliveryError | None:
+        """Wait as `result` does. Return the error, or None if the record was stored."""
+        if not self._completion.done and not block_on(
+            partial(self._wait, deadline=deadline_after(timeout))
+        ):
+            raise WaitTimeoutError(f"the record is still on its way after {timeout} s")
+        error = self._completion.error
+        if error is not None and not self._completion.reporter.inherited:
+            with self._completion.reporter.lock:
+                self._mark_seen()
+        return error
+
+    def add_done_callback(self, fn: Callable[["Delivery"], object]) -> None:
+        """Call `fn(delivery)` on the producer's callback thread, or here and now if it is done."""
+        if not callable(fn):
+            raise wrong_type("fn", "callable", fn)
+        reporter = self._completion.reporter
+        if reporter.inherited:
+            self._refuse_inherited()
+        else:
+            reporter.lock.acquire()
+            try:
+                self._mark_seen()
+                if not self._completion.done:
+                    self._completion.add_call((fn, self))
+                    return
+            finally:
+                reporter.lock.release()
+        run_callback(fn, self)
+
+    def __repr__(self) -> str:
+        if not self._completion.done:
+            return f"<Delivery to {self._completion.topic!r}: pending>"
+        if self._completion.error is not None:
+            return f"<Delivery to {self._completion.topic!r}: {self._completion.error}>"
+        return f"<Delivery: {self.result()}>"
+
+    def _bind(self, completion: Completion, index: int, timestamp_ms: int) -> "Delivery":
+        self._completion = completion
+        self._index = index
+        self._timestamp_ms = timestamp_ms
+        self._seen = False
+        return self
+
+    def _follow(self, placed: "Delivery") -> None:
+        """The record waited outside any batch, and `placed` is its delivery inside one."""
+        self._completion.hand_over(placed._completion)
+        self._index = placed._index
+        self._completion = placed._completion
+
+    def _wait(self, wake: Wake, deadline: float) -> Wait[bool]:
+        """Wait until done, without counting as a look at the outcome."""
+        if self._completion.done:
+            return True
+        reporter = self._completion.reporter
+        if reporter.inherited:
+            self._refuse_inherited()
+        with reporter.lock:
+            if self._completion.done:
+                return True
+            self._completion.add_wake(wake)
+        try:
+            return (yield from until(self.done, deadline))
+        finally:
+            if not self._completion.done:
+                with reporter.lock:
+                    self._completion.remove_wake(wake)
+
+    def _mark_seen(self) -> None:
+        if not self._seen:
+            self._seen = True
+            self._completion.mark_one_seen()
+
+    def _refuse_inherited(self) -> None:
+        if not self._completion.done:
+            raise ProducerError("this record was sent before fork(); the parent delivers it")
+
+
+def new_delivery(completion: Completion, index: int, timestamp_ms: int) -> Delivery:
+    delivery = Delivery.__new__(Delivery)  # compiled, this is far cheaper than calling the class
+    return delivery._bind(completion, index, timestamp_ms)

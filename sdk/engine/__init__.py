@@ -1,0 +1,1 @@
+"""What both facades run on: the lock, the sender thread and the waits."""

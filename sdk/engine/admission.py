@@ -1,0 +1,131 @@
+"""A send that cannot be accepted at once: it needs a route, memory or a word with the target."""
+
+from collections.abc import Callable
+from time import monotonic
+
+from attrs import evolve
+
+from ..accumulator.budget import Claim
+from ..accumulator.draft import Draft
+from ..accumulator.topic import Topic
+from ..completion import Completion
+from ..delivery import Delivery, new_delivery
+from ..errors import BufferFullError, DeliveryError, TargetError, WaitTimeoutError
+from ..message import Message
+from ..waiting import Wait, Wake, until
+from .engine import Engine
+
+_LEAST_WAIT_FOR_A_LOCAL_ROUTE = 1.0  # so that max_block_ms=0 can still create a topic
+
+
+def admit(
+    engine: Engine, draft: Draft, redraft: Callable[[Message], Draft], wake: Wake
+) -> Wait[Delivery]:
+    """Closing this wait before it returns sends nothing."""
+    deadline = monotonic() + engine.config.max_block_ms / 1000
+    topic = yield from _route(engine, draft, wake, deadline)
+    if draft.deferral is not None:
+        draft = _defer(engine, topic, draft, redraft)
+        topic = yield from _route(engine, draft, wake, deadline)
+    if engine.config.when_full != "block":
+        delivery = _offer(engine, topic, draft, None)
+        if delivery is not None:
+            return delivery
+        if engine.config.when_full == "drop":
+            return _drop(engine, draft)
+        raise BufferFullError(_full(engine))
+    claim = Claim(wake)
+    try:
+        while (delivery := _offer(engine, topic, draft, claim)) is None:
+            if not (yield from until(lambda: claim.granted or not engine.gate.accepting, deadline)):
+                waited = f"after max_block_ms ({engine.config.max_block_ms:g})"
+                raise BufferFullError(f"{_full(engine)} {waited}")
+        return delivery
+    finally:
+        if claim.size:
+            with engine.lock:
+                engine.accumulator.budget.withdraw(claim)
+
+
+def admit_or_drop(engine: Engine, draft: Draft) -> Delivery:
+    """For a caller that must never wait, such as a log handler."""
+    return _offer(engine, _topic(engine, draft.topic), draft, None) or _drop(engine, draft)
+
+
+def _topic(engine: Engine, name: str) -> Topic:
+    engine.check_accepting()
+    topic = engine.accumulator.topics.get(name)
+    if topic is None:
+        engine.transport.check_topic(name)
+        with engine.lock:
+            topic = engine.accumulator.add_topic(name)
+            engine.routes.want(name)
+        engine.gate.wake_sender()
+    return topic
+
+
+def _route(engine: Engine, draft: Draft, wake: Wake, deadline: float) -> Wait[Topic]:
+    """Wait for a local route, so that the record goes straight to the journal."""
+    topic = _topic(engine, draft.topic)
+    if topic.routed and draft.partition < len(topic.queues):
+        return topic
+    is_local = engine.transport.limits.routes_are_local
+    if not is_local and not topic.routed:
+        return topic
+    with engine.lock:  # a partition that we do not know may have been added since we asked
+        inquiry = engine.routes.inquiry(topic.name)
+        answers = inquiry.answers
+        engine.routes.want(topic.name, at_once=is_local)
+        if is_local:
+            inquiry.wakes.append(wake)
+    engine.gate.wake_sender()
+    if is_local:
+        deadline = max(deadline, monotonic() + _LEAST_WAIT_FOR_A_LOCAL_ROUTE)
+        if not (
+            yield from until(
+                lambda: inquiry.answers > answers or not engine.gate.accepting, deadline
+            )
+        ):
+            raise WaitTimeoutError(f"topic {topic.name!r} did not open within max_block_ms")
+        engine.check_accepting()
+        if not topic.routed:
+            raise TargetError(f"topic {topic.name!r}: {inquiry.trouble}") from inquiry.cause
+    return topic
+
+
+def _defer(
+    engine: Engine, topic: Topic, draft: Draft, redraft: Callable[[Message], Draft]
+) -> Draft:
+    assert draft.deferral is not None
+    message, until_when = draft.deferral
+    if not engine.transport.limits.routes_are_local:
+        deferred = redraft(engine.transport.defer(message, until_when))
+        deferred.choice = draft.choice
+        deferred.alone = True
+        return deferred
+    if draft.choice is not None:
+        draft.choice.make(topic.queues, topic.healthy)
+    with engine.lock:
+        lane = topic.lane_for(draft)
+        if lane is topic.sticky:  # no batch will close there, so it would never move on
+            topic.sticky_batch_closed(draft.size, engine.accumulator.batch_size)
+    return redraft(engine.transport.defer(evolve(message, partition=lane.queue.id), until_when))
+
+
+def _offer(engine: Engine, topic: Topic, draft: Draft, claim: Claim | None) -> Delivery | None:
+    delivery = engine.gate.offer(topic, draft, claim)
+    if delivery is None:
+        engine.check_accepting()
+    return delivery
+
+
+def _drop(engine: Engine, draft: Draft) -> Delivery:
+    completion = Completion(engine.reporter, draft.topic)
+    completion.fail(DeliveryError(f"dropped: {_full(engine)}"), 0)  # counted, but flush is silent
+    with engine.lock:
+        engine.accumulator.tally.dropped += 1
+    return new_delivery(completion, 0, draft.timestamp_ms)
+
+
+def _full(engine: Engine) -> str:
+    return f"buffer_memory ({engine.config.buffer_memory} bytes) is full"

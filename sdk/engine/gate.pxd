@@ -1,0 +1,35 @@
+cimport cython
+
+from ..accumulator.accumulator cimport Accumulator
+from ..accumulator.batch cimport ProducerBatch
+from ..accumulator.budget cimport Budget, Claim
+from ..accumulator.draft cimport Draft
+from ..accumulator.topic cimport Topic
+from ..clock cimport Clock
+from ..delivery cimport Delivery
+from ..mutex cimport Mutex
+
+cdef long long _BYTES_BETWEEN_YIELDS
+
+
+@cython.final
+cdef class Gate:
+    cdef readonly Accumulator accumulator
+    cdef readonly Mutex lock
+    cdef object _parking, _wake_sender
+    cdef Clock _clock
+    cdef public bint accepting
+    cdef public double sender_due
+    cdef public long long filled_since_drain
+    cdef ProducerBatch _left_for_sender
+
+    @cython.locals(topic=Topic)
+    cpdef Delivery try_offer(self, Draft draft)
+    @cython.locals(delivery=Delivery)
+    cpdef Delivery offer(self, Topic topic, Draft draft, Claim claim)
+    cpdef wake_sender(self)
+    @cython.locals(batch=ProducerBatch, lent=bint)
+    cpdef help_sender(self)
+    cdef Delivery _place(self, Topic topic, Draft draft, Claim claim)
+    cdef bint _should_compress(self, ProducerBatch batch) except -1
+    cdef _compress(self, ProducerBatch batch)

@@ -1,0 +1,124 @@
+"""Where application threads meet the accumulator. Nothing here waits for memory or for I/O."""
+
+from collections.abc import Callable
+from math import inf
+from time import sleep
+
+from ..accumulator.accumulator import Accumulator
+from ..accumulator.batch import ProducerBatch
+from ..accumulator.budget import Claim
+from ..accumulator.draft import Draft
+from ..accumulator.parking import Parking
+from ..accumulator.topic import Topic
+from ..clock import Clock
+from ..delivery import Delivery
+
+_BYTES_BETWEEN_YIELDS = 1 << 20
+
+
+class Gate:
+    def __init__(
+        self,
+        accumulator: Accumulator,
+        parking: Parking,
+        clock: Clock,
+        wake_sender: Callable[[], None],
+    ) -> None:
+        self.accumulator = accumulator
+        self.lock = accumulator.reporter.lock
+        self._parking = parking
+        self._clock = clock
+        self._wake_sender = wake_sender
+        #: False for good once the producer is closing, has failed or was inherited by a fork.
+        self.accepting = True
+        #: When the sender will next look of its own accord.
+        self.sender_due = -inf
+        self.filled_since_drain = 0
+        self._left_for_sender: ProducerBatch | None = None
+
+    def try_offer(self, draft: Draft) -> Delivery | None:
+        """The common path. None leaves the record to admission.py."""
+        topic = self.accumulator.topics.get(draft.topic)
+        if topic is None or not topic.routed or draft.deferral is not None:
+            return None
+        if draft.partition >= len(topic.queues):
+            return None
+        return self.offer(topic, draft, None)
+
+    def offer(self, topic: Topic, draft: Draft, claim: Claim | None) -> Delivery | None:
+        """None means that the gate is shut, or that memory is short and `claim` is in line."""
+        while self.accepting:  # before the lock: after a fork it may be held for ever
+            if draft.choice is not None and draft.choice.queue is None and topic.queues:
+                draft.choice.make(topic.queues, topic.healthy)
+            self.lock.acquire()
+            try:
+                if not self.accepting:
+                    break
+                if draft.choice is not None and draft.choice.queue is None and topic.queues:
+                    continue  # the route has only just come, and the selector must see it
+                delivery = self._place(topic, draft, claim)
+            finally:
+                self.lock.release()
+            if self.accumulator.due < self.sender_due:
+                self.wake_sender()
+            return delivery
+        return None
+
+    def wake_sender(self) -> None:
+        self.sender_due = -inf
+        self._wake_sender()
+
+    def help_sender(self) -> None:
+        """Call after filling a batch, on a thread that may be kept for a moment.
+
+        A thread that sends without pause lets the sender have the GIL only every 5 ms. So it
+        compresses every batch that the sender is behind on, which frees the GIL and uses a second
+        core. With nothing to compress, it steps aside once per megabyte.
+        """
+        accumulator = self.accumulator
+        self.lock.acquire()
+        try:
+            batch, accumulator.just_filled = accumulator.just_filled, None
+            if batch is None:
+                return
+            self.filled_since_drain += batch.cost
+            batch.lent = lent = self._should_compress(batch)
+        finally:
+            self.lock.release()
+        if lent:
+            self._compress(batch)
+        elif self.filled_since_drain >= _BYTES_BETWEEN_YIELDS:
+            self.filled_since_drain = 0
+            sleep(0)
+
+    def _place(self, topic: Topic, draft: Draft, claim: Claim | None) -> Delivery | None:
+        if not topic.routed:
+            return self._parking.park(topic, draft, self._clock.now(), claim)
+        delivery = self.accumulator.append(topic, draft)
+        if delivery is None:
+            return self.accumulator.admit(topic, draft, self._clock.now(), claim)
+        return delivery
+
+    def _should_compress(self, batch: ProducerBatch) -> bool:
+        if batch.codec is None or batch.attempts or batch.completion.done:
+            return False
+        earlier = self._left_for_sender
+        if earlier is None or earlier.compressed is not None or earlier.completion.done:
+            self._left_for_sender = batch
+            return False
+        # Compressed copies are charged too, and must not crowd records out during an outage.
+        budget = self.accumulator.budget
+        return budget.available - batch.cost > budget.limit // 2
+
+    def _compress(self, batch: ProducerBatch) -> None:
+        try:
+            batch.compress()
+        except Exception:  # the record is accepted; the sender will meet this again and report it
+            pass
+        finally:
+            with self.lock:
+                batch.lent = False
+                if batch.compressed is not None and not batch.completion.done:
+                    batch.cost += len(batch.compressed)
+                    self.accumulator.budget.spend(len(batch.compressed))
+            self.wake_sender()

@@ -1,0 +1,39 @@
+"""A producer's link to its target: the engine, made again in each forked child that needs one."""
+
+import os
+import threading
+
+from ..config.producer import Config
+from ..drafter import Drafter
+from ..transport.base import Transport
+from ..transport.targets import Target, transport_opener
+from .engine import Engine
+
+_restarting = threading.Lock()
+
+
+class Link:
+    def __init__(self, target: Target | Transport, config: Config) -> None:
+        self._open_transport = transport_opener(target, config)
+        self._config = config
+        self.engine = Engine(self._open_transport(), config)
+        self.drafter = Drafter(config, self.engine.transport)
+
+    def live_engine(self) -> Engine:
+        """After a fork this opens the target, so it may block."""
+        if self.engine.was_open_at_fork:
+            with _restarting:
+                if self.engine.was_open_at_fork:
+                    self.engine = Engine(self._open_transport(), self._config)
+        return self.engine
+
+    def close_unattended(self) -> None:
+        self.engine.close_unattended()
+
+
+def _forget_other_threads() -> None:
+    global _restarting
+    _restarting = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_forget_other_threads)

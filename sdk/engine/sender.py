@@ -1,0 +1,171 @@
+"""The one thread that talks to the transport: apply its answers, drain, submit, poll."""
+
+import logging
+import threading
+from collections.abc import Sequence
+from math import inf
+from typing import TYPE_CHECKING
+
+from ..errors import DeliveryError, ProducerError
+from ..transport.base import Delivered, Event, Failed, Routed, RouteFailed
+from ..waiting import Flag
+
+if TYPE_CHECKING:
+    from .engine import Engine
+
+_log = logging.getLogger("forebay")
+
+_LONGEST_POLL = 3600.0
+_WATCHDOG_DELAY = 0.05
+_SECONDS_BETWEEN_WARNINGS = 30.0
+
+
+class Sender:
+    def __init__(self, engine: "Engine") -> None:
+        self._engine = engine
+        #: Set once the transport is closed.
+        self.stopped = Flag()
+        self._watchdog_off = threading.Event()
+        self._wanting_quiet: list[Flag] = []
+        self._last_retry = self._next_warning = -inf
+
+    def start(self) -> None:
+        # Daemons, because the interpreter joins other threads before it runs our exit handler.
+        threading.Thread(target=self._run, name="forebay-sender", daemon=True).start()
+        threading.Thread(target=self._watch, name="forebay-watchdog", daemon=True).start()
+
+    def when_quiet(self) -> Flag:
+        """A flag that is set after the next turn that finds nothing to do."""
+        quiet = Flag()
+        with self._engine.lock:
+            self._wanting_quiet.append(quiet)
+        if self.stopped.is_set:
+            quiet.set()
+        self._engine.gate.wake_sender()
+        return quiet
+
+    def _run(self) -> None:
+        engine = self._engine
+        try:
+            try:
+                events: Sequence[Event] | None = ()
+                while events is not None:
+                    events = self._turn(events)
+            except BaseException as error:
+                engine.fail(error)
+            finally:
+                self._watchdog_off.set()
+                engine.transport.close()
+        except Exception:
+            _log.exception("cannot close the target")
+        finally:
+            engine.sender_ended()
+            self.stopped.set()
+            for quiet in self._wanting_quiet:
+                quiet.set()
+
+    def _turn(self, events: Sequence[Event]) -> Sequence[Event] | None:
+        """Return the transport's next events, or None when the producer has closed."""
+        engine = self._engine
+        gate, dispatcher, routes = engine.gate, engine.dispatcher, engine.routes
+        transport = engine.transport
+        for event in events:
+            if type(event) is not Delivered:
+                self._apply_outside_lock(event)
+        with engine.lock:
+            now = engine.clock.now()
+            for event in events:
+                if isinstance(event, Delivered):
+                    dispatcher.delivered(event, now)
+                elif isinstance(event, Failed):
+                    dispatcher.failed(event, now)
+            engine.expiry.expire(now)
+            if not gate.accepting and not engine.wind_down():
+                return None
+            shipments = dispatcher.drain(now)
+            topics = self._routes_to_ask(now)
+            gate.sender_due = due = min(gate.accumulator.due, engine.expiry.due, routes.due)
+            gate.filled_since_drain = 0
+            wanting_quiet = len(self._wanting_quiet)
+        for topic in topics:
+            transport.request_route(topic)
+        if shipments:
+            transport.submit(shipments)
+        if wanting_quiet:
+            events = transport.poll(0)
+            if not (events or shipments or topics) and due > engine.clock.now():
+                for _ in range(wanting_quiet):
+                    self._wanting_quiet.pop(0).set()
+            return events
+        return transport.poll(min(max(due - engine.clock.now(), 0), _LONGEST_POLL))
+
+    def _routes_to_ask(self, now: float) -> Sequence[str]:
+        engine = self._engine
+        stale = engine.dispatcher.stale_topics
+        while stale:
+            engine.routes.want(stale.pop())
+        for topic in engine.parking.topics:
+            engine.routes.want(topic.name)
+        return engine.routes.take_due(now) if engine.routes.due <= now else ()
+
+    def _apply_outside_lock(self, event: Event) -> None:
+        if isinstance(event, Routed):
+            self._routed(event)
+        elif isinstance(event, RouteFailed):
+            self._route_failed(event)
+        if isinstance(event, Failed | RouteFailed) and event.retriable:
+            self._warn_of_retry(event.reason)
+
+    def _warn_of_retry(self, reason: str) -> None:
+        """Or retries would be silent until they time out, which by default takes two minutes."""
+        now = self._engine.clock.now()
+        if now - self._last_retry > _SECONDS_BETWEEN_WARNINGS:
+            self._next_warning = now + 1  # a new topic or a new leader is no cause for alarm
+        self._last_retry = now
+        if now >= self._next_warning:
+            self._next_warning = now + _SECONDS_BETWEEN_WARNINGS
+            _log.warning("still retrying: %s", reason)
+
+    def _routed(self, event: Routed) -> None:
+        engine = self._engine
+        topic = engine.accumulator.topics.get(event.topic)
+        if topic is None:
+            return
+        if not event.queues:
+            self._route_failed(RouteFailed(event.topic, "the topic has no queues", True))
+            return
+        with engine.lock:
+            engine.accumulator.set_queues(topic, event.queues, engine.dispatcher.avoided)
+            unchosen = [parked for parked in topic.parked if parked.draft.choice is not None]
+        # Selectors are the user's code, so they run unlocked. Records that park from here on have
+        # seen the queues themselves.
+        for parked in unchosen:
+            assert parked.draft.choice is not None
+            try:
+                parked.draft.choice.make(topic.queues, topic.healthy)
+            except ProducerError as error:
+                parked.error = error
+        with engine.lock:
+            if not topic.routed:
+                engine.parking.place(topic, engine.clock.now())
+            engine.routes.answered(topic.name, engine.clock.now())
+
+    def _route_failed(self, event: RouteFailed) -> None:
+        engine = self._engine
+        with engine.lock:
+            engine.routes.answered(event.topic, engine.clock.now(), event.reason, event.cause)
+            topic = engine.accumulator.topics.get(event.topic)
+            if topic is not None and not event.retriable:
+                engine.parking.fail(topic, DeliveryError(event.reason)._caused_by(event.cause))
+
+    def _watch(self) -> None:
+        """Hold `delivery_timeout_ms` even while the sender is stuck, as on a stalled disk."""
+        engine = self._engine
+        pause = engine.expiry.timeout
+        while not self._watchdog_off.wait(min(pause + _WATCHDOG_DELAY, _LONGEST_POLL)):
+            with engine.lock:
+                now = engine.clock.now()
+                if now > engine.expiry.due + _WATCHDOG_DELAY / 2:
+                    engine.expiry.expire(now, by_sender=False)
+                    engine.gate.wake_sender()
+                pause = min(max(engine.expiry.due - now, 0), engine.expiry.timeout)

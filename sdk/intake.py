@@ -1,0 +1,51 @@
+"""The blocking send(). Its whole common path is compiled, from here down to the encoder."""
+
+from typing import Any
+
+from .accumulator.draft import Draft
+from .delivery import Delivery
+from .drafter import Drafter, Headers
+from .engine.gate import Gate
+from .routing.queue import Selector
+
+
+class Intake:
+    def send(
+        self,
+        topic: str,
+        value: Any = None,
+        key: Any = None,
+        headers: Headers = None,
+        partition: int | None = None,
+        timestamp_ms: int | None = None,
+        *,
+        selector: Selector | None = None,
+        arg: Any = None,
+        tag: str | None = None,
+        delay_ms: int | None = None,
+    ) -> Delivery:
+        """Accept one record, and return at once. Any thread may call this.
+
+        Keys and values are bytes-like, str or None, unless a serializer makes them so. Records
+        of one partition are stored in the order of their sends. A bad record raises here.
+
+        It waits only for a local topic to open and, with `when_full="block"`, for room in
+        `buffer_memory`.
+        """
+        draft = self._drafter.draft(
+            topic, value, key, headers, partition, timestamp_ms, selector, arg, tag, delay_ms
+        )
+        gate = self._gate
+        delivery = gate.try_offer(draft)
+        if delivery is None:
+            return self._send_slowly(draft)
+        if gate.accumulator.just_filled is not None:
+            gate.help_sender()
+        return delivery
+
+    def _attach(self, drafter: Drafter, gate: Gate) -> None:
+        self._drafter = drafter
+        self._gate = gate
+
+    def _send_slowly(self, draft: Draft) -> Delivery:
+        raise NotImplementedError

@@ -1,0 +1,85 @@
+"""The blocking facade. send() itself is in intake.py, where it is compiled."""
+
+import os
+import weakref
+from collections.abc import Mapping
+from functools import partial
+from types import TracebackType
+from typing import Any, Self
+
+from .accumulator.draft import Draft
+from .config.build import build_config, options_from_dotted
+from .delivery import Delivery
+from .engine import process
+from .engine.admission import admit
+from .engine.link import Link
+from .errors import UndeliveredError
+from .intake import Intake
+from .transport.targets import Target
+from .waiting import block_on
+
+
+class Producer(Intake):
+    """Sends records to a directory, or to `commitlog:PATH`, `kafka://...` or `rocketmq://...`.
+
+    Options are Kafka's, with `_` for `.`, such as `linger_ms`, `batch_size` and
+    `compression_type`. Threads may share a producer, and it keeps working after a fork. If it is
+    never closed, it drains when it is collected or when the program ends.
+    """
+
+    def __init__(self, target: Target, **options: Any) -> None:
+        self._link = link = Link(target, build_config(options))
+        self._attach(link.drafter, link.engine.gate)
+        weakref.finalize(self, link.close_unattended).atexit = False
+
+    @classmethod
+    def from_config(
+        cls, target: Target, config: Mapping[str, Any] | str | os.PathLike[str], **options: Any
+    ) -> Self:
+        """Take Kafka's spellings, as `{"linger.ms": "5"}` or as a properties file's path.
+
+        Keyword options override them.
+        """
+        return cls(target, **options_from_dotted(config) | options)
+
+    def flush(self, timeout: float | None = None) -> None:
+        """Send what was accepted so far, and wait for its deliveries and their callbacks.
+
+        Raises UndeliveredError if records have failed and nobody has looked at their deliveries,
+        and WaitTimeoutError after `timeout` seconds.
+        """
+        block_on(partial(self._link.engine.flush, timeout=timeout))
+
+    def close(self, timeout: float | None = None) -> None:
+        """Refuse new records, flush, and let go of the target. Closing twice is harmless.
+
+        After `timeout` seconds, what is left fails or stays in the journal. Raises
+        UndeliveredError as `flush` does.
+        """
+        block_on(partial(self._link.engine.close, timeout=timeout))
+
+    def metrics(self) -> dict[str, float]:
+        """Totals and averages since the producer opened, under Kafka's names."""
+        return self._link.live_engine().metrics()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        try:
+            self.close(process.patience_after(error))
+        except UndeliveredError as undelivered:
+            if error is None:
+                raise
+            process.report_loss(undelivered)  # the caller's own exception goes on as itself
+
+    def _send_slowly(self, draft: Draft) -> Delivery:
+        link = self._link
+        engine = link.live_engine()
+        self._attach(link.drafter, engine.gate)
+        return block_on(partial(admit, engine, draft, link.drafter.redraft))

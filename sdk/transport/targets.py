@@ -1,0 +1,86 @@
+"""From the user's `target` to its transport. Each kind's code is imported only when it is used."""
+
+import os
+import re
+from collections.abc import Callable
+from functools import partial
+
+from storage_local import CodecError
+from storage_local.records.codecs import get_codec
+
+from ..config.checks import wrong_type
+from ..config.producer import Config
+from ..errors import InvalidValueError
+from .base import Transport
+
+Target = str | os.PathLike[str]
+
+_FORMS = "a directory, commitlog:PATH, kafka://host:port or rocketmq://host:port"
+_ADDRESS = re.compile(r"(?:\[([0-9A-Fa-f:.]+)\]|([\w.-]+)):([0-9]{1,5})")
+
+
+def transport_opener(target: Target | Transport, config: Config) -> Callable[[], Transport]:
+    """Check the target now. The result may be called again, after a fork or a chdir."""
+    try:
+        get_codec(config.compression_type or "none")
+    except CodecError as error:
+        raise InvalidValueError(f"compression_type: {error}") from None
+    if isinstance(target, Transport):
+        return lambda: target
+    if not isinstance(target, str | os.PathLike):
+        raise wrong_type("target", _FORMS, target)
+    if not isinstance(target, str):
+        return partial(_open_local, _directory(os.fsdecode(target)), config, None)
+    scheme, _, rest = target.partition("://")
+    if scheme == "kafka":
+        return partial(_open_kafka, parse_addresses(rest), config)
+    if scheme == "rocketmq":
+        return partial(_open_rocketmq, parse_addresses(rest), config)
+    if target.startswith("commitlog:"):
+        path = target.removeprefix("commitlog:")
+        return partial(_open_local, _directory(path), config, "commitlog")
+    if "://" in target:
+        raise InvalidValueError(f"target has the unknown scheme {scheme!r}: use {_FORMS}")
+    if _ADDRESS.fullmatch(target.split(",")[0]):
+        raise InvalidValueError(
+            f"target {target!r} looks like an address: write kafka://{target} or "
+            f"rocketmq://{target}, or ./{target} for a directory"
+        )
+    return partial(_open_local, _directory(target), config, None)
+
+
+def parse_addresses(listed: str) -> list[tuple[str, int]]:
+    """Kafka separates addresses with commas, and RocketMQ with semicolons."""
+    if "@" in listed:  # the text is left out of the error, since it may hold a password
+        raise InvalidValueError("target cannot hold a user name or password: pass them as options")
+    addresses = []
+    for address in re.split("[,;]", listed.removesuffix("/")):
+        match = _ADDRESS.fullmatch(address.strip())
+        if not match or not 0 < int(match[3]) < 65536:
+            raise InvalidValueError(f"target needs addresses as host:port, not {address!r}")
+        addresses.append((match[1] or match[2], int(match[3])))
+    return addresses
+
+
+def _directory(path: str) -> str:
+    if not path or "\0" in path:
+        raise InvalidValueError(f"target must be {_FORMS}, not {path!r}")
+    return os.path.abspath(os.path.expanduser(path))
+
+
+def _open_local(path: str, config: Config, layout: str | None) -> Transport:
+    from .local import LocalTransport
+
+    return LocalTransport(path, config, layout)
+
+
+def _open_kafka(addresses: list[tuple[str, int]], config: Config) -> Transport:
+    from .kafka import KafkaTransport
+
+    return KafkaTransport(addresses, config)
+
+
+def _open_rocketmq(addresses: list[tuple[str, int]], config: Config) -> Transport:
+    from .rocketmq import RocketMQTransport
+
+    return RocketMQTransport(addresses, config)

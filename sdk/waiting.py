@@ -1,0 +1,76 @@
+"""Waits that both facades share.
+
+A wait is a generator. It is given `wake`, leaves that with whatever it waits for, and yields how
+long it is willing to sleep. A facade sleeps in its own way, and may resume it early for no reason.
+"""
+
+from collections.abc import Callable, Generator
+from contextlib import closing, suppress
+from functools import partial
+from math import inf
+from queue import Empty, SimpleQueue
+from time import monotonic
+from typing import TypeVar
+
+from .config.checks import wrong_type
+from .errors import InvalidValueError
+
+T = TypeVar("T")
+
+#: Any thread may call it, also under the producer's lock. It never blocks and never raises.
+Wake = Callable[[], object]
+Wait = Generator[float, None, T]
+
+_LONGEST_SLEEP = 3600.0
+
+
+def block_on(start: Callable[[Wake], Wait[T]]) -> T:
+    """Run a wait on this thread."""
+    wakes: SimpleQueue[None] = SimpleQueue()
+    with closing(start(partial(wakes.put, None))) as wait:
+        while True:
+            try:
+                seconds = next(wait)
+            except StopIteration as end:
+                result: T = end.value
+                return result
+            with suppress(Empty):
+                wakes.get(True, seconds)
+
+
+def until(condition: Callable[[], object], deadline: float) -> Wait[bool]:
+    """Return True once the condition holds, or False at the deadline."""
+    while not condition():
+        left = deadline - monotonic()
+        if left <= 0:
+            return False
+        yield min(left, _LONGEST_SLEEP)
+    return True
+
+
+def deadline_after(timeout: float | None) -> float:
+    """A caller's patience runs on real time, even where a test has stopped the producer's clock."""
+    if timeout is None:
+        return inf
+    if isinstance(timeout, bool) or not isinstance(timeout, int | float):
+        raise wrong_type("timeout", "a number of seconds or None", timeout)
+    if timeout != timeout:
+        raise InvalidValueError("timeout must be a number of seconds or None, not nan")
+    return monotonic() + timeout
+
+
+class Flag:
+    """Something that happens once, and can be waited for."""
+
+    def __init__(self) -> None:
+        self.is_set = False
+        self._wakes: list[Wake] = []
+
+    def set(self) -> None:
+        self.is_set = True
+        for wake in self._wakes:
+            wake()
+
+    def wait(self, wake: Wake, deadline: float) -> Wait[bool]:
+        self._wakes.append(wake)  # before looking, so that a `set` in between is not missed
+        return until(lambda: self.is_set, deadline)

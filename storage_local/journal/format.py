@@ -1,0 +1,79 @@
+"""A journal file's name and slots. docs/formats.md has the layout.
+
+The file has no table of contents, which a crash could leave half changed. A slot in use begins
+with the journal's random id, and counts only if its checksum is right.
+"""
+
+import mmap
+import re
+import struct
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from crc32c import crc32c
+
+from ..records.header import HEADER_SIZE
+
+DIRECTORY = "journal"
+
+MARKER_SIZE = 8
+PROGRESS = struct.Struct("<II")  # bytes of records; CRC-32C of the label and those bytes
+LABEL_AT = MARKER_SIZE + PROGRESS.size
+LABEL = struct.Struct("<QqiBB")  # sequence, base timestamp, partition, codec, topic's length
+BATCH_AT = 288  # room for the longest topic name, and a multiple of eight
+
+_NAME = re.compile(r"\d{20}-([0-7][0-9a-f]{15})\.journal")
+
+
+class Entry(NamedTuple):
+    """The whole records found in one slot."""
+
+    sequence: int
+    topic: str
+    partition: int
+    codec_id: int
+    base_timestamp: int
+    records: bytes
+
+
+def file_name(created_ns: int, journal_id: int) -> str:
+    return f"{created_ns:020}-{journal_id:016x}.journal"
+
+
+def id_in(name: str) -> int | None:
+    """None if this is not a journal's name."""
+    match = _NAME.fullmatch(name)
+    return int(match[1], 16) if match else None
+
+
+def marker(journal_id: int) -> bytes:
+    return journal_id.to_bytes(MARKER_SIZE, "little")
+
+
+def stamp(journal_id: int, sequence: int) -> tuple[int, int, int]:
+    """The producer id, epoch and base sequence by which a slot's batch is known in the log."""
+    return journal_id, sequence >> 31 & 0x7FFF, sequence & 0x7FFFFFFF
+
+
+def find_entries(data: bytes | mmap.mmap, journal_id: int) -> Iterator[Entry]:
+    wanted = marker(journal_id)
+    start = data.find(wanted, 0)
+    while start >= 0:
+        if entry := _read_slot(data, start):
+            yield entry
+        start = data.find(wanted, start + 1)
+
+
+def _read_slot(data: bytes | mmap.mmap, start: int) -> Entry | None:
+    head = data[start : start + BATCH_AT]
+    if len(head) < BATCH_AT:
+        return None
+    size, checksum = PROGRESS.unpack_from(head, MARKER_SIZE)
+    sequence, base_timestamp, partition, codec_id, topic_size = LABEL.unpack_from(head, LABEL_AT)
+    label = head[LABEL_AT : LABEL_AT + LABEL.size + topic_size]
+    records_at = start + BATCH_AT + HEADER_SIZE
+    records = data[records_at : records_at + size]
+    if not size or len(records) < size or crc32c(records, crc32c(label)) != checksum:
+        return None
+    topic = label[LABEL.size :].decode("ascii", "replace")
+    return Entry(sequence, topic, partition, codec_id, base_timestamp, records)

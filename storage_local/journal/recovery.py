@@ -1,0 +1,176 @@
+"""Finish the journals of dead writers, exactly once.
+
+The log itself says what was stored: a journaled batch carries its journal's id and its slot's
+sequence. So recovery keeps no state, and can be killed and run again at any point.
+"""
+
+import fcntl
+import mmap
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import groupby
+from typing import TYPE_CHECKING
+
+from ..errors import CodecError, StoreError, UnknownTopicError
+from ..records.codecs import codec_for_id
+from ..records.decoder import decode_records
+from ..records.header import HEADER_SIZE, write_header
+from .format import DIRECTORY, Entry, find_entries, id_in, stamp
+
+if TYPE_CHECKING:
+    from ..reader import StoreReader
+    from ..store import Store
+
+
+def finish_orphans(store: "Store") -> int:
+    """Append what dead writers had accepted, oldest journal first. Return how many records."""
+    finished = 0
+    for path, journal_id in _journals(store):
+        with _opened(path) as fd:
+            if fd is None or not _is_orphan(fd):
+                continue
+            with store.locked():
+                if os.fstat(fd).st_nlink:  # or a sibling finished it while we waited
+                    finished += _finish(store, fd, journal_id)
+                    os.unlink(path)
+    return finished
+
+
+def count_waiting(store: "StoreReader") -> dict[tuple[str, int], int]:
+    """By topic and partition, the records that only dead writers' journals have."""
+    waiting: dict[tuple[str, int], int] = {}
+    for path, journal_id in _journals(store):
+        with _opened(path) as fd:
+            if fd is not None and _is_orphan(fd):
+                for entries in _unstored(store, fd, journal_id):
+                    place = _place(entries[0])
+                    count = sum(_count(entry.records) for entry in entries)
+                    waiting[place] = waiting.get(place, 0) + count
+    return waiting
+
+
+def first_offset_needed(store: "StoreReader", topic: str, partition: int) -> int | None:
+    """A retention hold. While a journal has a batch, the log must keep the proof of storing it."""
+    offsets: list[int] = []
+    for path, journal_id in _journals(store):
+        with _opened(path) as fd:
+            if fd is not None:
+                entries = [e for e in _entries(fd, journal_id) if _place(e) == (topic, partition)]
+                os.fsync(fd)  # or power loss could bring back a slot that we have just seen free
+                if entries:
+                    offsets += _stored_at(store, journal_id, entries).values()
+    return min(offsets, default=None)
+
+
+def _finish(store: "Store", fd: int, journal_id: int) -> int:
+    finished = 0
+    for entries in _unstored(store, fd, journal_id):
+        batches = [_seal(entry, journal_id) for entry in entries]
+        (result,) = store.append_many([(*_place(entries[0]), batches)])
+        if isinstance(result, StoreError):
+            raise result
+        finished += sum(_count(entry.records) for entry in entries)
+    return finished
+
+
+def _unstored(store: "StoreReader", fd: int, journal_id: int) -> Iterator[list[Entry]]:
+    """Each partition's entries that are not in the log, in order."""
+    ordered = sorted(_entries(fd, journal_id), key=lambda entry: (_place(entry), entry.sequence))
+    for _, group in groupby(ordered, _place):
+        entries = list(group)
+        stored = _stored_at(store, journal_id, entries)
+        if unstored := [e for e in entries if stamp(journal_id, e.sequence) not in stored]:
+            yield unstored
+
+
+def _stored_at(
+    store: "StoreReader", journal_id: int, entries: Sequence[Entry]
+) -> dict[tuple[int, int, int], int]:
+    """The base offsets, by stamp, of those among one partition's entries that are in the log."""
+    topic, partition = _place(entries[0])
+    try:
+        start = store.offset_for_time(topic, partition, min(e.base_timestamp for e in entries))
+    except UnknownTopicError:
+        return {}
+    wanted = {stamp(journal_id, entry.sequence) for entry in entries}
+    headers = (
+        () if start is None else (b.header for b in store.read_batches(topic, partition, start))
+    )
+    stamps = (((h.producer_id, h.producer_epoch, h.base_sequence), h.base_offset) for h in headers)
+    return {found: offset for found, offset in stamps if found in wanted}
+
+
+def _seal(entry: Entry, journal_id: int) -> bytearray:
+    count = _count(entry.records)
+    records = decode_records(entry.records, count, 0, entry.base_timestamp)
+    newest = max(record.timestamp_ms for record in records)
+    try:
+        codec = codec_for_id(entry.codec_id)
+    except CodecError:  # the dead writer had an extra that we lack
+        codec = codec_for_id(0)
+    batch = bytearray(HEADER_SIZE) + codec.compress(entry.records)
+    stamps = stamp(journal_id, entry.sequence)
+    write_header(batch, codec.id, count, entry.base_timestamp, newest, *stamps)
+    return batch
+
+
+def _count(records: bytes) -> int:
+    """Each record opens with its length, as a zigzag varint."""
+    count = position = 0
+    while position < len(records):
+        zigzag = shift = 0
+        while True:
+            byte = records[position]
+            position += 1
+            zigzag |= (byte & 0x7F) << shift
+            shift += 7
+            if byte < 0x80:
+                break
+        position += zigzag >> 1
+        count += 1
+    return count
+
+
+def _place(entry: Entry) -> tuple[str, int]:
+    return entry.topic, entry.partition
+
+
+def _journals(store: "StoreReader") -> list[tuple[str, int]]:
+    directory = os.path.join(store.path, DIRECTORY)
+    try:
+        names = sorted(os.listdir(directory))
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    ids = ((name, id_in(name)) for name in names)
+    return [(os.path.join(directory, name), found) for name, found in ids if found is not None]
+
+
+@contextmanager
+def _opened(path: str) -> Iterator[int | None]:
+    try:
+        fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    except FileNotFoundError:
+        yield None
+        return
+    try:
+        yield fd
+    finally:
+        os.close(fd)
+
+
+def _is_orphan(fd: int) -> bool:
+    """A shared lock, so that a reader's look never hides an orphan from a writer."""
+    try:
+        fcntl.flock(fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _entries(fd: int, journal_id: int) -> list[Entry]:
+    size = os.fstat(fd).st_size
+    if not size:
+        return []
+    with mmap.mmap(fd, size, access=mmap.ACCESS_READ) as data:
+        return list(find_entries(data, journal_id))

@@ -1,0 +1,34 @@
+cimport cython
+
+from ..records.builder cimport BatchBuilder
+
+cdef class Journal
+
+
+@cython.final
+cdef class JournalSlot:
+    cdef readonly BatchBuilder builder
+    cdef Journal _journal
+    cdef object _size, _view, _marker, _progress, _sequence
+    cdef bint _in_use
+
+    cdef _occupy(self, bytes label, sequence, Py_ssize_t capacity, timestamp_ms)
+    cdef _vacate(self)
+
+
+@cython.final
+cdef class Journal:
+    cdef readonly str path
+    cdef object _id, _marker, _directory, _codec_id, _sequence, _view
+    cdef long long _limit, _cut, _lent, _in_use
+    cdef int _lock_fd
+    cdef dict _free
+    cdef bint _has_disowned
+
+    @cython.locals(slot=JournalSlot, free=list)
+    cpdef JournalSlot reserve(self, Py_ssize_t capacity, str topic, partition, timestamp_ms)
+    cpdef release(self, JournalSlot slot)
+
+
+@cython.locals(step=Py_ssize_t)
+cdef Py_ssize_t _round_up(Py_ssize_t capacity) except -1

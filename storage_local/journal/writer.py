@@ -1,0 +1,184 @@
+"""One process's journal: it hands out slots of a shared file mapping to build batches in.
+
+The file is made on first use and is locked for as long as its writer lives. `reserve`, `release`
+and `disown` are called under the caller's lock.
+"""
+
+import fcntl
+import mmap
+import os
+import time
+from contextlib import suppress
+
+from crc32c import crc32c
+
+from ..errors import disk_error
+from ..records.builder import BatchBuilder
+from .format import BATCH_AT, DIRECTORY, LABEL, LABEL_AT, MARKER_SIZE, file_name, marker, stamp
+
+_FREE = bytes(MARKER_SIZE)
+_NO_PROGRESS = bytes(LABEL_AT - MARKER_SIZE)
+_ZEROS_AT_A_TIME = 1 << 20
+_KEEP_GIL = 0
+
+
+class JournalSlot:
+    def __init__(self, journal: "Journal", view: memoryview) -> None:
+        self._journal = journal
+        self._size = len(view)
+        self._view = view
+        self._marker = view[:MARKER_SIZE]
+        self._progress = view[MARKER_SIZE:LABEL_AT]
+        self._in_use = False
+
+    def stamp(self) -> tuple[int, int, int]:
+        """What its batch must be sealed with, so that recovery can tell that it was stored."""
+        return stamp(self._journal._id, self._sequence)
+
+    def disown(self) -> None:
+        """Its records were reported as failed, so nobody may ever store them from here."""
+        self._vacate()
+        self._journal._has_disowned = True
+
+    def _occupy(self, label: bytes, sequence: int, capacity: int, timestamp_ms: int) -> None:
+        self._sequence = sequence
+        self._view[MARKER_SIZE : LABEL_AT + len(label)] = _NO_PROGRESS + label
+        self.builder = BatchBuilder(
+            self._view[BATCH_AT : BATCH_AT + capacity],
+            timestamp_ms,
+            self._progress,
+            crc32c(label, 0, _KEEP_GIL),
+        )
+        self._marker[:] = self._journal._marker
+        self._in_use = True
+        self._journal._in_use += 1
+
+    def _vacate(self) -> None:
+        if self._in_use:
+            self._marker[:] = _FREE
+            self._in_use = False
+            self._journal._in_use -= 1
+
+
+class Journal:
+    def __init__(self, root: str, limit: int, codec_id: int) -> None:
+        self._id = int.from_bytes(os.urandom(8), "big") >> 1
+        self._marker = marker(self._id)
+        self._directory = os.path.join(root, DIRECTORY)
+        self._limit = limit
+        self._codec_id = codec_id
+        self._sequence = 0
+        self.path = ""
+        self._lock_fd = -1
+        self._view = memoryview(b"")
+        #: Slots are cut from the file up to here.
+        self._cut = 0
+        self._free: dict[int, list[JournalSlot]] = {}
+        self._lent = 0
+        self._in_use = 0
+        self._has_disowned = False
+
+    def reserve(
+        self, capacity: int, topic: str, partition: int, timestamp_ms: int
+    ) -> JournalSlot | None:
+        """None means that there is no room until every slot has been released."""
+        size = min(BATCH_AT + _round_up(capacity), self._limit)
+        free = self._free.get(size)
+        slot = free.pop() if free else self._new_slot(size)
+        if slot is not None:
+            self._sequence += 1
+            name = topic.encode()
+            label = LABEL.pack(self._sequence, timestamp_ms, partition, self._codec_id, len(name))
+            slot._occupy(label + name, self._sequence, capacity, timestamp_ms)
+            self._lent += 1
+        return slot
+
+    def release(self, slot: JournalSlot) -> None:
+        slot._vacate()
+        self._lent -= 1
+        self._free.setdefault(slot._size, []).append(slot)
+
+    def sync_disowned(self) -> None:
+        """Call before storing more. Power loss must not revive a record that was sent again."""
+        if self._has_disowned:
+            self._has_disowned = False
+            with suppress(OSError):  # the disk is failing, as the appends will report
+                os.fsync(self._lock_fd)
+
+    def close(self) -> None:
+        """Remove the file, unless it holds records. Then it is left for the next writer."""
+        if self._lock_fd >= 0:
+            if self._in_use:
+                self.sync_disowned()
+            else:
+                with suppress(OSError):  # whoever finds it will remove it
+                    os.unlink(self.path)
+            fcntl.flock(self._lock_fd, fcntl.LOCK_UN)  # a child may still have the descriptor
+        self.abandon()
+
+    def abandon(self) -> None:
+        """In a forked child. The mapping is still the parent's, so it must not be written."""
+        fd, self._lock_fd = self._lock_fd, -1
+        if fd >= 0:
+            os.close(fd)
+        self._free = {}
+        self._view = memoryview(b"")
+
+    def _new_slot(self, size: int) -> JournalSlot | None:
+        if self._cut + size > len(self._view) and not self._lent:
+            self._cut = 0
+            self._free = {}
+        end = self._cut + size
+        if end > self._limit:
+            larger = [each for each, free in self._free.items() if free and each > size]
+            return self._free[min(larger)].pop() if larger else None
+        if end > len(self._view):
+            try:
+                self._grow(end)
+            except OSError as error:
+                error.filename = error.filename or self.path or self._directory
+                raise disk_error(error) from error
+        slot = JournalSlot(self, self._view[self._cut : end])
+        self._cut = end
+        return slot
+
+    def _grow(self, least: int) -> None:
+        while self._lock_fd < 0:
+            self._create()
+        # Another descriptor than the lock's: mmap keeps a copy, which a forked child would inherit.
+        fd = os.open(self.path, os.O_RDWR | os.O_NOFOLLOW)
+        try:
+            size = len(self._view)
+            wanted = min(max(least, 2 * size), self._limit)
+            # Real zeros, because storing to a hole on a full disk is SIGBUS.
+            zeros = memoryview(bytes(min(wanted - size, _ZEROS_AT_A_TIME)))
+            try:
+                while size < wanted:
+                    size += os.pwrite(fd, zeros[: wanted - size], size)
+            except OSError:
+                if size < least:
+                    raise
+            self._view = memoryview(mmap.mmap(fd, size))  # older slots keep the older mapping
+        finally:
+            os.close(fd)
+
+    def _create(self) -> None:
+        path = os.path.join(self._directory, file_name(time.time_ns(), self._id))
+        with suppress(FileExistsError):
+            os.mkdir(self._directory)
+        self._lock_fd = fd = os.open(path, os.O_RDONLY | os.O_CREAT | os.O_EXCL, 0o666)
+        try:
+            fcntl.flock(fd, fcntl.LOCK_EX)
+            if os.fstat(fd).st_nlink:  # or a sibling took it for an orphan before we locked it
+                self.path = path
+                return
+        except BaseException:
+            self.abandon()
+            raise
+        self.abandon()
+
+
+def _round_up(capacity: int) -> int:
+    """To one of eight sizes in each doubling, so that a freed slot soon fits another batch."""
+    step = 128 if capacity <= 2048 else 1 << ((capacity - 1).bit_length() - 4)
+    return (capacity + step - 1) // step * step
