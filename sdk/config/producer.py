@@ -6,6 +6,7 @@ from typing import Any, Literal
 from attrs import Factory, frozen
 
 from ..errors import InvalidValueError
+from ..message import Message
 from ..routing.queue import Selector
 from .checks import INT32_MAX, INT64_MAX, choice, flag, function, milliseconds, number
 from .kafka import KafkaOptions
@@ -41,6 +42,7 @@ class Config:
     avoid_slow_brokers: bool = flag(False)
     key_serializer: Serializer | None = function()
     value_serializer: Serializer | None = function()
+    check_transaction: Callable[[Message, str], bool | None] | None = function()
 
     store: StoreOptions = Factory(StoreOptions)
     kafka: KafkaOptions = Factory(KafkaOptions)

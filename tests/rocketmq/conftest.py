@@ -8,11 +8,13 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import pytest
 
 from tests.support import maven, rocketmq_cluster, rocketmq_namespace
+from tests.support.rocketmq_fake import FakeCluster
 
 _REPORTS = "FOREBAY_REPORT_PIPE"
 _INNER_RUN = pytest.StashKey()
@@ -113,3 +115,25 @@ def cluster():
         rocketmq_cluster.Cluster(Path(home), settings=patient) as started,
     ):
         yield started
+
+
+@pytest.fixture
+def fake():
+    """Two fake name servers, and the brokers `a` and `b` with two queues each of the topic `t`."""
+    with FakeCluster(name_servers=2) as started:
+        started.create_topic("t")
+        yield started
+
+
+@pytest.fixture
+def eventually():
+    """Wait until a function returns something true, and return that."""
+
+    def wait(condition, seconds=60, pause=0.005):
+        deadline = time.monotonic() + seconds
+        while not (result := condition()):
+            assert time.monotonic() < deadline, "the condition never came true"
+            time.sleep(pause)
+        return result
+
+    return wait

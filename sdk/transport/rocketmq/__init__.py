@@ -1,0 +1,15 @@
+"""A RocketMQ producer's side of the remoting protocol. Each layer uses only those before it.
+
+remoting, entries    bytes to values and back; no I/O
+rules, settings      what RocketMQ can carry, and the options as the wire needs them
+connection           requests and replies to one server
+routes, directory    topics' queues, and the name servers that know them
+sending              batches to requests, replies to receipts
+transactions         commits, rollbacks and the brokers' check-backs
+transport            the engine's contract
+"""
+
+from .receipt import RocketMQReceipt, SendStatus
+from .transport import RocketMQTransport
+
+__all__ = ["RocketMQReceipt", "RocketMQTransport", "SendStatus"]

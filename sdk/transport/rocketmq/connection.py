@@ -1,0 +1,173 @@
+"""Requests and replies to one server. It connects on demand, and again after a failure.
+
+Every Call ends in exactly one `answered` or `failed`, unless it withdraws itself in `request`.
+"""
+
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable
+from math import inf
+
+from ..network.address import Address
+from ..network.channel import Broken, Channel
+from ..network.poller import Poller
+from . import remoting
+from .remoting import LARGEST_FRAME, ONE_WAY, REPLY, Command, Fields, Signer
+
+# A broker refuses a request that has waited 200 ms in its queue, so the rest wait here instead.
+# The unit is the work of storing one message of a batch.
+_WINDOW = 8192
+REQUEST_WEIGHT = 8
+_CONNECT_TIMEOUT = 3.0
+# Servers hang up after two idle minutes. Doing so first keeps a request from crossing with that.
+_IDLE_TIMEOUT = 60.0
+
+
+class Call(ABC):
+    __slots__ = ()
+
+    one_way = False
+    weight = REQUEST_WEIGHT
+
+    @abstractmethod
+    def request(self) -> tuple[int, Fields, bytes] | None:
+        """The code, fields and body, asked for when they can leave. None withdraws the call."""
+
+    @abstractmethod
+    def answered(self, reply: Command | None) -> None:
+        """A one-way call gets None, once the kernel has its bytes."""
+
+    @abstractmethod
+    def failed(self, error: Broken, sent: bool) -> None: ...
+
+
+class Connection:
+    def __init__(
+        self,
+        poller: Poller,
+        address: Address,
+        signer: Signer | None,
+        timeout: float,
+        on_request: "Callable[[Connection, Command], None] | None" = None,
+    ) -> None:
+        self.address = address
+        self._poller = poller
+        self._signer = signer
+        self._timeout = timeout
+        self._on_request = on_request
+        self._channel: Channel | None = None
+        self._waiting: deque[Call] = deque()
+        self._unanswered: dict[int, tuple[Call, float]] = {}  # by id, oldest first, with when sent
+        self._unflushed: list[Call] = []  # one-way calls
+        self._load = 0
+        self._last_id = 0
+        self._last_active = 0.0
+
+    def ask(self, call: Call) -> None:
+        self._waiting.append(call)
+
+    @property
+    def deadline(self) -> float:
+        """When `send` and `receive` must run again, even if the socket is quiet."""
+        if self._channel is None:
+            return -inf if self._waiting else inf
+        if not self._channel.connected:
+            return self._last_active + min(self._timeout, _CONNECT_TIMEOUT)
+        if self._waiting and self._load < _WINDOW and self._channel.drained:
+            return -inf
+        for _, sent_at in self._unanswered.values():
+            return sent_at + self._timeout
+        return self._last_active + (self._timeout if self._unflushed else _IDLE_TIMEOUT)
+
+    def send(self, now: float) -> None:
+        if self._channel is None:
+            if not self._waiting:
+                return
+            self._channel = Channel(self._poller, self.address, LARGEST_FRAME)
+            self._last_active = now
+        channel = self._channel
+        try:
+            self._flush(channel)
+            if self._waiting and channel.connected and channel.drained:
+                self._release(channel, now)
+                self._flush(channel)
+        except Broken as error:
+            self._fail(error)
+
+    def receive(self, now: float) -> None:
+        """`now` must be from before the wait: only then is silence the server's fault."""
+        if (channel := self._channel) is None:
+            return
+        try:
+            if not channel.connected:
+                channel.flush()
+                if channel.connected:
+                    self._last_active = now
+            for frame in channel.read():
+                self._dispatch(bytes(frame))
+            if -inf < self.deadline <= now:
+                raise self._timed_out(channel)
+        except Broken as error:
+            self._fail(error)
+
+    def close(self) -> None:
+        if self._channel:
+            self._channel.close()
+            self._channel = None
+
+    def _release(self, channel: Channel, now: float) -> None:
+        waiting, frames = self._waiting, []
+        while waiting and self._load < _WINDOW:
+            call = waiting.popleft()
+            if (request := call.request()) is None:
+                continue
+            code, fields, body = request
+            if self._signer:
+                fields = self._signer.sign(fields, body)
+            self._last_id = request_id = (self._last_id + 1) & 0x7FFFFFFF
+            self._load += call.weight
+            if call.one_way:
+                self._unflushed.append(call)
+            else:
+                self._unanswered[request_id] = call, now
+            frames.append(remoting.encode(code, request_id, ONE_WAY * call.one_way, fields, body))
+        if frames:
+            channel.write([b"".join(frames)])
+            self._last_active = now
+
+    def _flush(self, channel: Channel) -> None:
+        channel.flush()
+        if self._unflushed and channel.drained:
+            calls, self._unflushed = self._unflushed, []
+            for call in calls:
+                self._load -= call.weight
+                call.answered(None)
+
+    def _dispatch(self, frame: bytes) -> None:
+        try:
+            command = remoting.decode(frame)
+        except ValueError as error:
+            raise Broken(f"sent something that is not RocketMQ: {error}", foreign=True) from error
+        if not command.flags & REPLY:
+            if self._on_request:
+                self._on_request(self, command)
+        elif entry := self._unanswered.pop(command.id, None):
+            call = entry[0]
+            self._load -= call.weight
+            call.answered(command)
+
+    def _timed_out(self, channel: Channel) -> Broken:
+        if not channel.connected:
+            seconds = min(self._timeout, _CONNECT_TIMEOUT)
+            return Broken(f"cannot be reached: no connection within {seconds:g} s")
+        return Broken(f"did not answer within {self._timeout:g} s")
+
+    def _fail(self, error: Broken) -> None:
+        self.close()
+        sent = [call for call, _ in self._unanswered.values()] + self._unflushed
+        unsent = self._waiting
+        self._unanswered, self._unflushed, self._waiting, self._load = {}, [], deque(), 0
+        for call in sent:
+            call.failed(error, sent=True)
+        for call in unsent:
+            call.failed(error, sent=False)

@@ -1,0 +1,115 @@
+"""A message in RocketMQ's layouts: its id, its properties, and its place in a batch or a log."""
+
+import os
+import struct
+import time
+import zlib
+from collections.abc import Iterable, Sequence
+
+from storage_local.records.codecs import MAX_DECOMPRESSED_SIZE, get_codec
+from storage_local.records.record import Record
+from storage_local.records.tags import TAG_HEADER
+
+#: A request has one time for all its messages. One whose own time differs carries it in this.
+TIMESTAMP_PROPERTY = "forebay.timestamp_ms"
+TRANSACTION_PROPERTY = "forebay.transaction"
+
+# Bits of a message's system flags.
+PREPARED, COMMIT, ROLLBACK = 0x4, 0x8, 0xC
+CODEC_FLAGS = {"lz4": 0x101, "zstd": 0x201, "gzip": 0x301}
+_COMPRESSED, _CODEC_BITS = 0x1, 0x701
+_WIDE_BORN_HOST, _WIDE_STORE_HOST = 0x10, 0x20
+
+_MEMBER_START = struct.Struct(">I12xI")
+_MEMBER_OVERHEAD = _MEMBER_START.size + 2
+_LOG_ENTRY_START = struct.Struct(">I32xIq")  # magic to born time, from the entry's fifth byte
+_LONG_TOPIC_MAGIC = 0xDAA320AB
+_TIMESTAMP = f"\x02{TIMESTAMP_PROPERTY}\x01%d".encode()
+
+
+class MessageIds:
+    """Ids in the shape of Java's, from which RocketMQ's tools work out when to search.
+
+    An id is a prefix for the producer, then a serial number: milliseconds since the month began,
+    and a counter. The prefix is random, where Java's is an address that containers may share.
+    """
+
+    def __init__(self) -> None:
+        self._month = (0.0, 0.0)
+        self._prefix = b""
+        self._next = 0
+
+    def take(self, count: int, now: float) -> tuple[bytes, int]:
+        """The format of `count` ids, and the first one's number. `now` is wall time."""
+        if not self._month[0] <= now < self._month[1]:
+            year, month, *_ = time.localtime(now)
+            start, end = (time.mktime((year, month + n, 1, 0, 0, 0, 0, 0, -1)) for n in (0, 1))
+            self._month = start, end
+            self._prefix = os.urandom(10).hex().upper().encode() + b"%012X"
+            self._next = 0
+        first = max(self._next, int((now - self._month[0]) * 1000) << 16)
+        self._next = first + count
+        return self._prefix, first
+
+
+def encode_properties(
+    records: Iterable[Record], id_format: bytes, first_id: int, born_ms: int
+) -> list[bytes]:
+    """Each record's properties. `rules` has seen to it that they need no escaping."""
+    start = b"UNIQ_KEY\x01" + id_format
+    encoded = []
+    for number, record in enumerate(records, first_id):
+        properties = start % number
+        if record.key is not None:
+            properties += b"\x02KEYS\x01" + record.key
+        if record.timestamp_ms != born_ms:
+            properties += _TIMESTAMP % record.timestamp_ms
+        for name, value in record.headers:
+            label = b"TAGS" if name == TAG_HEADER else name.encode()
+            properties += b"\x02%b\x01%b" % (label, value or b"")
+        encoded.append(properties)
+    return encoded
+
+
+def pack_batch(bodies: Sequence[bytes], properties: Sequence[bytes]) -> bytes:
+    """The body of a batch request."""
+    start = _MEMBER_START.pack
+    pieces: list[bytes] = []
+    for body, own in zip(bodies, properties, strict=True):
+        size, own_size = len(body), len(own)
+        pieces += start(_MEMBER_OVERHEAD + size + own_size, size), body, own_size.to_bytes(2), own
+    return b"".join(pieces)
+
+
+def compress(codec: str, body: bytes) -> bytes:
+    # RocketMQ's deflate has zlib's framing, not gzip's. Its lz4 and zstd frames are Kafka's.
+    return zlib.compress(body, 5) if codec == "gzip" else get_codec(codec).compress(body)
+
+
+def decode_log_entry(entry: bytes) -> tuple[bytes, dict[str, str], int]:
+    """The body, properties and born time of a stored message, as a check-back brings it."""
+    magic, flags, born_ms = _LOG_ENTRY_START.unpack_from(entry, 4)
+    at = 84 + 12 * (bool(flags & _WIDE_BORN_HOST) + bool(flags & _WIDE_STORE_HOST))
+    fields = []
+    for width in (4, 2 if magic == _LONG_TOPIC_MAGIC else 1, 2):
+        start = at + width
+        at = start + int.from_bytes(entry[at:start])
+        fields.append(entry[start:at])
+    if at > len(entry):
+        raise ValueError("the message is cut short")
+    body, _, properties = fields
+    pairs = (pair.partition("\x01") for pair in properties.decode().split("\x02") if pair)
+    return _decompress(body, flags), {name: value for name, _, value in pairs}, born_ms
+
+
+def _decompress(body: bytes, flags: int) -> bytes:
+    if not flags & _COMPRESSED:
+        return body
+    for codec in ("lz4", "zstd"):
+        if flags & _CODEC_BITS == CODEC_FLAGS[codec]:
+            return get_codec(codec).decompress(body)
+    inflater = zlib.decompressobj()
+    plain = inflater.decompress(body, MAX_DECOMPRESSED_SIZE)
+    if not inflater.eof:
+        raise ValueError("the compressed body is cut short or too large")
+    return plain

@@ -1,0 +1,135 @@
+"""What RocketMQ can carry. Whatever a broker would drop, alter or act on is refused by name."""
+
+import re
+
+from attrs import evolve
+
+from storage_local.records.tags import TAG_HEADER
+
+from ...errors import InvalidValueError, RecordTooLargeError
+from ...message import Header, Message
+from .entries import TIMESTAMP_PROPERTY, TRANSACTION_PROPERTY
+
+LARGEST_BODY = 4 << 20
+# RocketMQ allows 32,767 bytes. The rest is for the properties that we and the broker add.
+_LARGEST_PROPERTIES = 31 << 10
+_NAME = re.compile(r"[%|a-zA-Z0-9_-]*")
+
+_LEVEL_SECONDS = (1, 5, 10, 30, *range(60, 601, 60), 1200, 1800, 3600, 7200)
+_DELAY_LEVELS = {seconds * 1000: level for level, seconds in enumerate(_LEVEL_SECONDS, 1)}
+
+_INTERNAL_TOPICS = frozenset(
+    """CHECKPOINT_TOPIC OFFSET_MOVED_EVENT RMQ_SYS_TRANS_HALF_TOPIC RMQ_SYS_TRANS_OP_HALF_TOPIC
+    SCHEDULE_TOPIC_XXXX SELF_TEST_TOPIC TBW102 TRANS_CHECK_MAX_TIME_TOPIC""".split()  # noqa: SIM905
+)
+#: Properties that brokers and consumers write or obey.
+RESERVED = frozenset(
+    """1ST_POP_TIME ARRIVE_TIME BORN_TIMESTAMP BUYER_ID CLUSTER CONSUME_START_TIME CORRECTION_FLAG
+    CORRELATION_ID DELAY DLQ_ORIGIN_MESSAGE_ID DLQ_ORIGIN_TOPIC DUP_INFO EXTEND_UNIQ_INFO INNER_BASE
+    INNER_MULTI_DISPATCH INNER_MULTI_QUEUE_OFFSET INNER_NUM INSTANCE_ID KEYS MAX_OFFSET
+    MAX_RECONSUME_TIMES MIN_OFFSET MQ2_FLAG MSG_REGION MSG_TYPE ORIGIN_MESSAGE_ID PGROUP POP_CK
+    POP_CK_OFFSET PUSH_REPLY_TIME REAL_QID REAL_TOPIC RECONSUME_TIME REPLY_TO_CLIENT RETRY_TOPIC
+    TAGS TIMER_DELAY_LEVEL TIMER_DELAY_MS TIMER_DELAY_SEC TIMER_DELIVER_MS TIMER_DEL_UNIQKEY
+    TIMER_DEQUEUE_MS TIMER_ENQUEUE_MS TIMER_OUT_MS TIMER_ROLL_TIMES TRACE_ON TRANSACTION_CHECK_TIMES
+    TRANSFER_FLAG TRAN_MSG TRAN_PREPARED_QUEUE_OFFSET TTL UNIQ_KEY WAIT __BORNHOST __CRC32#
+    __transactionId__""".split()  # noqa: SIM905
+) | {TIMESTAMP_PROPERTY, TRANSACTION_PROPERTY}
+
+
+def check_name(what: str, name: str, longest: int) -> None:
+    if not 0 < len(name) <= longest:
+        raise InvalidValueError(
+            f"RocketMQ needs a {what} of 1 to {longest} characters, not {len(name)}"
+        )
+    if bad := _NAME.sub("", name):
+        raise InvalidValueError(
+            f"RocketMQ does not allow {bad[0]!r} in the {what} {name!r}; "
+            "use letters, digits, '_', '-', '%' and '|'"
+        )
+
+
+def check_topic(topic: str) -> None:
+    check_name("topic name", topic, 127)
+    if topic in _INTERNAL_TOPICS or topic.startswith(("%RETRY%", "rmq_sys_")):
+        raise InvalidValueError(f"RocketMQ keeps the topic {topic!r} for its own use")
+
+
+def check_message(message: Message) -> None:
+    if not message.value:
+        given = "None" if message.value is None else "empty"
+        raise InvalidValueError(f"RocketMQ cannot carry an empty body, and the value is {given}")
+    if len(message.value) > LARGEST_BODY:
+        raise RecordTooLargeError(
+            f"the value is {len(message.value)} bytes, and RocketMQ's limit is {LARGEST_BODY} "
+            "before compression"
+        )
+    size = 0
+    if message.key is not None:
+        size += _check_text("the key", message.key)
+    if message.tag is not None:
+        size += _check_text("the tag", message.tag.encode())
+    if message.headers:
+        size += _check_headers(message.headers, tagged=message.tag is not None)
+    if size > _LARGEST_PROPERTIES:
+        raise RecordTooLargeError(
+            f"the key, tag and headers take {size} bytes as RocketMQ properties; "
+            f"the limit is {_LARGEST_PROPERTIES}"
+        )
+
+
+def delayed(message: Message, delay_ms: int, *, by_level: bool) -> Message:
+    if not delay_ms:
+        return message
+    if not by_level:
+        # A span, not a time: a broker whose clock is ahead of ours must not release it early.
+        return _with(message, ("TIMER_DELAY_MS", b"%d" % delay_ms))
+    if delay_ms not in _DELAY_LEVELS:
+        listed = ", ".join(map(str, _DELAY_LEVELS))
+        raise InvalidValueError(
+            f"with use_delay_levels, delay_ms must be one of {listed}, not {delay_ms}"
+        )
+    return _with(message, ("DELAY", b"%d" % _DELAY_LEVELS[delay_ms]))
+
+
+def prepared(message: Message, transaction_id: str, group: bytes) -> Message:
+    encoded = transaction_id.encode()
+    if _check_text("the transaction id", encoded) > 256:
+        raise InvalidValueError("RocketMQ needs a transaction id of at most 255 bytes")
+    return _with(message, (TRANSACTION_PROPERTY, encoded), ("PGROUP", group), ("TRAN_MSG", b"true"))
+
+
+def _with(message: Message, *headers: Header) -> Message:
+    return evolve(message, headers=message.headers + headers)
+
+
+def _check_headers(headers: tuple[Header, ...], *, tagged: bool) -> int:
+    size = 0
+    seen = {TAG_HEADER} if tagged else set()
+    for name, value in headers:
+        if name in RESERVED:
+            raise InvalidValueError(f"RocketMQ keeps the header name {name!r} for its own use")
+        if name in seen:
+            raise InvalidValueError(f"RocketMQ cannot carry the header {name!r} more than once")
+        seen.add(name)
+        size += _check_text("a header's name", name.encode())
+        size += _check_text("the tag" if name == TAG_HEADER else f"the header {name!r}", value)
+    return size
+
+
+def _check_text(what: str, data: bytes | None) -> int:
+    """The room that `data` takes in the properties, which are text with no escapes."""
+    if not data:
+        given = "None" if data is None else "empty"
+        raise InvalidValueError(f"{what} is {given}, and RocketMQ drops an empty property")
+    if 1 in data or 2 in data:
+        raise InvalidValueError(
+            f"{what} holds the byte 0x0{1 if 1 in data else 2}, RocketMQ's property separator"
+        )
+    if not data.isascii():
+        try:
+            data.decode()
+        except UnicodeDecodeError:
+            raise InvalidValueError(
+                f"{what} is not UTF-8, and RocketMQ carries it as text; encode it, as hex perhaps"
+            ) from None
+    return len(data) + 1

@@ -1,0 +1,218 @@
+"""A batch becomes a request, and its reply an event.
+
+A batch too large for one request goes as several, one after another. What the broker has
+acknowledged is noted on the batch, so a retry sends only the rest, under the same message ids.
+"""
+
+import time
+from bisect import bisect_right
+from itertools import accumulate
+from typing import TYPE_CHECKING, cast
+
+from storage_local.records.parsing import parse_records
+
+from ...routing.queue import Queue
+from ..base import Delivered, Event, Failed
+from ..network.channel import Broken
+from .connection import REQUEST_WEIGHT, Call, Connection
+from .entries import CODEC_FLAGS, PREPARED, MessageIds, compress, encode_properties, pack_batch
+from .receipt import RequestAck, SendStatus, SplitAck
+from .remoting import Ask, Code, Command, Fields
+from .routes import NEW_TOPIC_QUEUES, TEMPLATE_TOPIC
+from .rules import LARGEST_BODY
+from .settings import Settings
+
+if TYPE_CHECKING:
+    from ...accumulator.batch import ProducerBatch
+
+_STATUSES: dict[int, SendStatus] = {
+    Code.SUCCESS: SendStatus.SEND_OK,
+    Code.FLUSH_DISK_TIMEOUT: SendStatus.FLUSH_DISK_TIMEOUT,
+    Code.SLAVE_NOT_AVAILABLE: SendStatus.SLAVE_NOT_AVAILABLE,
+    Code.FLUSH_SLAVE_TIMEOUT: SendStatus.FLUSH_SLAVE_TIMEOUT,
+}
+_PASSING_FAULTS = {
+    Code.SYSTEM_ERROR,
+    Code.SYSTEM_BUSY,
+    Code.SERVICE_NOT_AVAILABLE,
+    Code.TOPIC_NOT_EXIST,
+    Code.NO_BUYER_ID,
+    Code.NOT_IN_CURRENT_UNIT,
+    Code.GO_AWAY,
+}
+# The most that a broker adds to a message as it stores it. A batch must fit 4 MiB in that form.
+_STORED_OVERHEAD = 300
+_HALF = b"\x02TRAN_MSG\x01"
+_DELAYS = b"\x02TIMER_DELAY_MS\x01", b"\x02DELAY\x01"
+
+
+class Outbox:
+    """What all the sends of one producer share."""
+
+    def __init__(self, settings: Settings, events: list[Event]) -> None:
+        self.settings = settings
+        self.events = events
+        self.ids = MessageIds()
+
+    def fields(self, topic: str, queue: Queue) -> Fields:
+        """The fields that every request to this queue has. RocketMQ names them by letter."""
+        return {
+            b"a": self.settings.group,
+            b"b": topic.encode(),
+            b"c": TEMPLATE_TOPIC.encode(),
+            b"d": b"%d" % NEW_TOPIC_QUEUES,
+            b"e": b"%d" % queue.id,
+            b"h": b"0",
+            b"n": queue.broker.encode(),
+        }
+
+
+class Destination:
+    __slots__ = ("connection", "fields", "outbox", "partition", "queue")
+
+    def __init__(
+        self, outbox: Outbox, topic: str, queue: Queue, partition: int, connection: Connection
+    ) -> None:
+        self.outbox = outbox
+        self.queue = queue
+        self.partition = partition
+        self.connection = connection
+        self.fields = outbox.fields(topic, queue)
+
+
+class _Progress:
+    """A batch's `note`. It outlives an attempt."""
+
+    __slots__ = ("acks", "done", "first_id", "id_format")
+
+    def __init__(self, id_format: bytes, first_id: int) -> None:
+        self.id_format = id_format
+        self.first_id = first_id
+        self.done = 0
+        self.acks: list[RequestAck] = []
+
+
+class Send(Call):
+    """One attempt at one batch."""
+
+    __slots__ = ("_batch", "_count", "_delayed", "_half", "_progress", "_to", "one_way", "weight")
+
+    def __init__(self, batch: "ProducerBatch", to: Destination) -> None:
+        self._batch = batch
+        self._to = to
+        if batch.note is None:
+            batch.note = _Progress(*to.outbox.ids.take(batch.record_count, time.time()))
+        self._progress: _Progress = batch.note
+
+    def request(self) -> tuple[int, Fields, bytes] | None:
+        batch, settings = self._batch, self._to.outbox.settings
+        if batch.finished:
+            self._fail("the batch expired before it could be sent", retriable=False)
+            return None
+        bodies, properties, born_ms = self._next_messages()
+        flags = PREPARED if self._half else 0
+        if settings.codec:
+            bodies, flags = _compressed(bodies, flags, settings)
+        fields = {**self._to.fields, b"f": b"%d" % flags, b"g": b"%d" % born_ms}
+        self._count = len(bodies)
+        self.weight = REQUEST_WEIGHT + self._count + (sum(map(len, bodies)) >> 10)
+        self.one_way = settings.one_way and not self._half  # a commit needs the reply
+        batch.on_the_wire = True
+        wait = b"WAIT\x01true" if settings.wait_for_store else b"WAIT\x01false"
+        if self._count == 1:
+            fields[b"i"] = properties[0] + b"\x02" + wait
+            return Ask.SEND, fields, bodies[0]
+        fields[b"i"] = wait
+        fields[b"m"] = b"true"
+        return Ask.SEND_BATCH, fields, pack_batch(bodies, properties)
+
+    def _next_messages(self) -> tuple[list[bytes], list[bytes], int]:
+        """The bodies, properties and born time of as many records as one request can hold."""
+        batch, progress = self._batch, self._progress
+        data = batch.records()
+        records = parse_records(data, batch.record_count, 0, batch.base_timestamp, len(data))
+        del records[: progress.done]
+        born_ms = records[0].timestamp_ms
+        first_id = progress.first_id + progress.done
+        properties = encode_properties(records, progress.id_format, first_id, born_ms)
+        first = properties[0]
+        self._half = _HALF in first
+        self._delayed = _DELAYS[0] in first or _DELAYS[1] in first
+        if self._half:
+            # A broker times its check-backs from the born time, and drops a half that looks old.
+            born_ms = int(time.time() * 1000)
+            properties = encode_properties(records, progress.id_format, first_id, born_ms)
+        bodies = cast("list[bytes]", [record.value for record in records])
+        if len(data) + len(records) * 2 * _STORED_OVERHEAD > LARGEST_BODY:
+            sizes = (
+                _STORED_OVERHEAD + len(body) + len(own)
+                for body, own in zip(bodies, properties, strict=True)
+            )
+            fitting = max(1, bisect_right(list(accumulate(sizes)), LARGEST_BODY))
+            del bodies[fitting:], properties[fitting:]
+        return bodies, properties, born_ms
+
+    def answered(self, reply: Command | None) -> None:
+        to, progress = self._to, self._progress
+        first_id = progress.first_id + progress.done
+        ack = RequestAck(None, self._count, to.queue, to.partition, progress.id_format, first_id)
+        if reply is not None:
+            if (status := _STATUSES.get(reply.code)) is None:
+                return self._refused(reply)
+            try:
+                offset = int(reply.fields[b"queueOffset"])
+                ack.offset_ids = reply.fields[b"msgId"]
+            except (KeyError, ValueError):
+                return self._fail_at_broker("sent a reply with no offset or id", True, True)
+            ack.status = status
+            if self._half:
+                ack.half_offset = offset
+            elif not self._delayed:
+                ack.base_offset = offset
+        progress.done += self._count
+        if progress.done < self._batch.record_count:
+            progress.acks.append(ack)
+            return to.connection.ask(self)
+        whole = SplitAck(None, [*progress.acks, ack]) if progress.acks else ack
+        return to.outbox.events.append(Delivered((self._batch,), whole))
+
+    def failed(self, error: Broken, sent: bool) -> None:
+        self._fail_at_broker(str(error), error.retriable, sent, error.__cause__)
+
+    def _refused(self, reply: Command) -> None:
+        if reply.code == Code.NO_PERMISSION:
+            # A broker made read-only for maintenance shares this code with a wrong secret.
+            retriable = "sending message is forbidden" in reply.remark
+        else:
+            retriable = reply.code in _PASSING_FAULTS and "AclException" not in reply.remark
+        # SYSTEM_ERROR is also what a broker says of an exception, whenever that was thrown.
+        uncertain = retriable and reply.code == Code.SYSTEM_ERROR
+        self._fail_at_broker(f"refused the send: {reply.explain()}", retriable, uncertain)
+
+    def _fail_at_broker(
+        self, what: str, retriable: bool, uncertain: bool, cause: BaseException | None = None
+    ) -> None:
+        reason = f"RocketMQ broker {self._to.queue.broker} at {self._to.connection.address} {what}"
+        self._fail(reason, retriable, uncertain, cause)
+
+    def _fail(
+        self,
+        reason: str,
+        retriable: bool,
+        uncertain: bool = False,
+        cause: BaseException | None = None,
+    ) -> None:
+        may_be_written = uncertain or self._progress.done > 0
+        event = Failed((self._batch,), reason, retriable, may_be_written, cause)
+        self._to.outbox.events.append(event)
+
+
+def _compressed(bodies: list[bytes], flags: int, settings: Settings) -> tuple[list[bytes], int]:
+    """Consumers inflate each body alone, and a request has one set of flags: all or none."""
+    assert settings.codec
+    size = sum(map(len, bodies))
+    if size >= settings.compression_threshold * len(bodies):
+        packed = [compress(settings.codec, body) for body in bodies]
+        if sum(map(len, packed)) < size:
+            return packed, flags | CODEC_FLAGS[settings.codec]
+    return bodies, flags

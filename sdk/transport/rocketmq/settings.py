@@ -1,0 +1,92 @@
+"""The options as the wire needs them. Combinations that cannot work are refused here."""
+
+from attrs import frozen
+
+from storage_local.errors import CodecError
+
+from ...config.producer import Config
+from ...config.rocketmq import RocketMQOptions
+from ...errors import InvalidValueError, TargetError
+from .entries import CODEC_FLAGS, compress
+from .remoting import Signer
+from .rules import check_name
+
+_DEFAULT_GROUP = "forebay"
+
+
+@frozen(kw_only=True)
+class Settings:
+    group: bytes
+    signer: Signer | None
+    codec: str | None
+    compression_threshold: int
+    one_way: bool
+    #: The broker answers only once it has flushed and replicated as it is set up to.
+    wait_for_store: bool
+    request_timeout: float
+    route_refresh: float
+
+
+def settings_from(config: Config) -> Settings:
+    options, kafka = config.rocketmq, config.kafka
+    # Ignoring these would send in the clear what the user meant to protect.
+    protection = kafka.given("ssl_") + kafka.given("sasl_")
+    if kafka.security_protocol != "PLAINTEXT":
+        protection.insert(0, "security_protocol")
+    if protection:
+        raise InvalidValueError(
+            f"{protection[0]} is for Kafka. A RocketMQ target has no TLS, "
+            "and signs its requests with access_key and secret_key"
+        )
+    if kafka.enable_idempotence:
+        raise InvalidValueError("enable_idempotence is for Kafka: RocketMQ delivers at least once")
+    return Settings(
+        group=_group(config).encode(),
+        signer=_signer(options),
+        codec=_codec(config.compression_type),
+        compression_threshold=options.compression_threshold_bytes,
+        one_way=config.acks == 0,
+        wait_for_store=config.acks in ("all", -1),
+        request_timeout=config.request_timeout_ms / 1000,
+        route_refresh=options.route_refresh_ms / 1000,
+    )
+
+
+def _group(config: Config) -> str:
+    group = config.rocketmq.producer_group
+    if group is not None:
+        check_name("producer_group", group, 120)
+        return group
+    if config.check_transaction:
+        raise InvalidValueError(
+            "check_transaction needs a producer_group of your own: a broker may ask any producer "
+            "in a group about the transactions of all the others"
+        )
+    return _DEFAULT_GROUP
+
+
+def _signer(options: RocketMQOptions) -> Signer | None:
+    access, secret, token = options.access_key, options.secret_key, options.security_token
+    if access is None and secret is None and token is None:
+        return None
+    if not access or not secret:
+        missing = "secret_key" if access else "access_key"
+        raise InvalidValueError(f"signing needs access_key and secret_key; {missing} is missing")
+    try:
+        return Signer(access.encode(), secret.encode(), token.encode() if token else None)
+    except UnicodeEncodeError:
+        raise InvalidValueError("access_key, secret_key and security_token must be text") from None
+
+
+def _codec(name: str | None) -> str | None:
+    if name in (None, "none"):
+        return None
+    if name not in CODEC_FLAGS:
+        raise InvalidValueError(
+            f"RocketMQ has no compression_type {name!r}; use 'gzip', 'lz4' or 'zstd'"
+        )
+    try:
+        compress(name, b"a missing library should show now, not on the sender")
+    except CodecError as error:
+        raise TargetError(str(error)) from error
+    return name

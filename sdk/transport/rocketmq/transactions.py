@@ -1,0 +1,228 @@
+"""Ending a transaction: when the application says so, or when a broker asks.
+
+`settle` runs on the caller's thread and the user's check on a thread of its own. Both hand their
+request to the sender, which alone touches connections.
+"""
+
+import json
+import logging
+import os
+import threading
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from math import inf
+from queue import SimpleQueue
+
+from ...errors import DeliveryError, Outcome, ProducerClosedError
+from ...message import Message
+from ..network.channel import Broken
+from .connection import Call, Connection
+from .directory import Directory
+from .entries import COMMIT, ROLLBACK, TIMESTAMP_PROPERTY, TRANSACTION_PROPERTY, decode_log_entry
+from .receipt import HalfReceipt
+from .remoting import Ask, Code, Command, Fields
+from .rules import RESERVED
+
+Check = Callable[[Message, str], bool | None]
+
+# Often, so that a broker that has restarted soon knows again whom to ask.
+_HEARTBEAT_INTERVAL = 5.0
+_ECHOED = b"tranStateTableOffset", b"commitLogOffset", b"msgId", b"transactionId"
+
+_log = logging.getLogger("forebay")
+
+
+class _Notice(Call):
+    """A request that is simply made again later if it is lost."""
+
+    def __init__(self, code: int, fields: Fields, body: bytes = b"") -> None:
+        self._request = code, fields, body
+
+    def request(self) -> tuple[int, Fields, bytes] | None:
+        return self._request
+
+    def answered(self, reply: Command | None) -> None:
+        if reply and reply.code != Code.SUCCESS:
+            what = "a heartbeat" if self._request[0] == Ask.HEARTBEAT else "a check-back's answer"
+            _log.warning("a RocketMQ broker refused %s: %s", what, reply.explain())
+
+    def failed(self, error: Broken, sent: bool) -> None:
+        _log.debug("a RocketMQ broker %s", error)
+
+
+class _Ending(Call):
+    """Java's client sends this one-way. We wait for the reply, so that a lost commit shows."""
+
+    def __init__(self, broker: str, verb: str, fields: Fields) -> None:
+        self.broker = broker
+        self.outcome: Future[None] = Future()
+        self.sent = False
+        self._verb = verb
+        self._fields = fields
+
+    def request(self) -> tuple[int, Fields, bytes]:
+        self.sent = True
+        return Ask.END_TRANSACTION, self._fields, b""
+
+    def answered(self, reply: Command | None) -> None:
+        assert reply
+        if reply.code == Code.SUCCESS:
+            self.outcome.set_result(None)
+        else:
+            self.fail(f"refused it: {reply.explain()}", reply.code == Code.SYSTEM_ERROR)
+
+    def failed(self, error: Broken, sent: bool) -> None:
+        self.fail(str(error), sent)
+
+    def fail(self, what: str, uncertain: bool) -> None:
+        reason = f"the {self._verb} is unconfirmed: RocketMQ broker {self.broker} {what}"
+        outcome = Outcome.MAY_BE_WRITTEN if uncertain else Outcome.NOT_WRITTEN
+        self.outcome.set_exception(DeliveryError(reason, outcome))
+
+
+class Endings:
+    """Commits and rollbacks on their way to the sender."""
+
+    def __init__(self, group: bytes, wake: Callable[[], None]) -> None:
+        self.unsent: deque[_Ending] = deque()
+        self._group = group
+        self._wake = wake
+        self._lock = threading.Lock()  # no ending may slip in after `close` has failed the rest
+        self._open: set[_Ending] = set()
+        self._closed = False
+
+    def settle(self, receipt: HalfReceipt, commit: bool) -> None:
+        fields = {
+            b"tranStateTableOffset": b"%d" % receipt.half_offset,
+            b"commitLogOffset": b"%d" % int((receipt.offset_message_id or "")[-16:], 16),
+            b"msgId": receipt.message_id.encode(),
+            b"transactionId": receipt.message_id.encode(),
+            b"bname": receipt.broker.encode(),
+            **_verdict(receipt.topic, self._group, commit, asked=False),
+        }
+        ending = _Ending(receipt.broker, "commit" if commit else "rollback", fields)
+        with self._lock:
+            if self._closed:
+                raise ProducerClosedError("the producer is closed, so the transaction stays open")
+            self._open.add(ending)
+            self.unsent.append(ending)
+        self._wake()
+        try:
+            ending.outcome.result()  # the connection's timeouts bound this
+        finally:
+            with self._lock:
+                self._open.discard(ending)
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            left = [ending for ending in self._open if not ending.outcome.done()]
+        for ending in left:
+            ending.fail("had not answered when the producer closed", ending.sent)
+
+    def abandon(self) -> None:
+        self._lock = threading.Lock()  # one of the parent's threads may have held it
+        self._closed = True
+
+
+class Checker:
+    """Tells every broker that this producer answers for its group, and answers their questions."""
+
+    def __init__(
+        self,
+        check: Check,
+        group: bytes,
+        directory: Directory,
+        connect: Callable[[str], Connection],
+        wake: Callable[[], None],
+    ) -> None:
+        self.next_heartbeat = -inf
+        self._check = check
+        self._group = group
+        self._directory = directory
+        self._connect = connect
+        self._wake = wake
+        self._introduction = json.dumps(
+            {
+                "clientID": f"forebay@{os.getpid()}#{os.urandom(8).hex()}",
+                "producerDataSet": [{"groupName": group.decode()}],
+                "consumerDataSet": [],
+            }
+        ).encode()
+        self._questions: SimpleQueue[tuple[Connection, Command] | None] = SimpleQueue()
+        self._answers: deque[tuple[Connection, Command, Fields | None]] = deque()
+        # A broker repeats a question while a slow check runs. Two commits would make two copies.
+        self._pending: set[bytes | None] = set()
+        self._closed = False
+        threading.Thread(target=self._work, name="forebay-check-back", daemon=True).start()
+
+    def on_request(self, connection: Connection, request: Command) -> None:
+        message_id = request.fields.get(b"msgId")
+        if request.code == Ask.CHECK_TRANSACTION and message_id not in self._pending:
+            self._pending.add(message_id)
+            self._questions.put((connection, request))
+
+    def step(self, now: float) -> None:
+        if self.next_heartbeat <= now:
+            self.next_heartbeat = now + _HEARTBEAT_INTERVAL
+            self._directory.find_brokers(then=self._introduce)
+        while self._answers:
+            connection, request, answer = self._answers.popleft()
+            self._pending.discard(request.fields.get(b"msgId"))
+            if answer:
+                connection.ask(_Notice(Ask.END_TRANSACTION, answer))
+
+    def close(self) -> None:
+        self._closed = True
+        self._questions.put(None)
+
+    def _introduce(self) -> None:
+        for broker in self._directory.masters:
+            self._connect(broker).ask(_Notice(Ask.HEARTBEAT, {}, self._introduction))
+
+    def _work(self) -> None:
+        while (question := self._questions.get()) and not self._closed:
+            connection, request = question
+            answer = None
+            try:
+                answer = self._answer(request)
+            except BaseException:  # even SystemExit must not end the answers to later questions
+                _log.exception("a check-back failed; the broker will ask again")
+            self._answers.append((connection, request, answer))
+            self._wake()
+
+    def _answer(self, request: Command) -> Fields | None:
+        message, transaction_id = _half_message(request.body)
+        commit = self._check(message, transaction_id)
+        if commit is None:
+            return None
+        if not isinstance(commit, bool):
+            kind = type(commit).__name__
+            raise TypeError(f"check_transaction must return True, False or None, not {kind}")
+        echoed = {name: request.fields[name] for name in _ECHOED if request.fields.get(name)}
+        return {**echoed, **_verdict(message.topic, self._group, commit, asked=True)}
+
+
+def _verdict(topic: str, group: bytes, commit: bool, *, asked: bool) -> Fields:
+    return {
+        b"topic": topic.encode(),
+        b"producerGroup": group,
+        b"commitOrRollback": b"%d" % (COMMIT if commit else ROLLBACK),
+        b"fromTransactionCheck": b"true" if asked else b"false",
+    }
+
+
+def _half_message(entry: bytes) -> tuple[Message, str]:
+    """The message as it was sent, and its transaction id. Java's transactions go by message id."""
+    body, properties, born_ms = decode_log_entry(entry)
+    key = properties.get("KEYS")
+    message = Message(
+        topic=properties["REAL_TOPIC"],
+        value=body,
+        key=None if key is None else key.encode(),
+        headers=tuple((n, value.encode()) for n, value in properties.items() if n not in RESERVED),
+        timestamp_ms=int(properties.get(TIMESTAMP_PROPERTY, born_ms)),
+        tag=properties.get("TAGS"),
+    )
+    return message, properties.get(TRANSACTION_PROPERTY) or properties["UNIQ_KEY"]

@@ -1,0 +1,130 @@
+"""The engine's contract, kept with name servers and brokers."""
+
+import time
+from collections.abc import Sequence
+from math import inf
+
+from ...config.producer import Config
+from ...errors import InvalidValueError
+from ...message import Delay, Half, Message
+from ...receipt import Receipt
+from ..base import Event, Limits, Shipment, Transport
+from ..network.address import Address
+from ..network.poller import Poller
+from . import rules
+from .connection import Connection
+from .directory import Directory
+from .receipt import HalfReceipt
+from .sending import Destination, Outbox, Send
+from .settings import settings_from
+from .transactions import Checker, Endings
+
+
+class RocketMQTransport(Transport):
+    limits = Limits(
+        # A broker hands one connection's requests to several threads, which may reorder them.
+        in_flight_per_queue=1,
+        unpinned_in_flight_per_queue=1024,
+        queues_belong_to_brokers=True,
+        takes_compressed_batches=False,
+        checks_messages=True,
+    )
+
+    def __init__(self, addresses: Sequence[tuple[str, int]], config: Config) -> None:
+        self._settings = settings = settings_from(config)
+        self._by_level = config.rocketmq.use_delay_levels
+        self._events: list[Event] = []
+        self._poller = poller = Poller()
+        name_servers = [Address(*address) for address in addresses]
+        self._directory = Directory(poller, name_servers, settings, self._events)
+        self._brokers: dict[Address, Connection] = {}
+        self._outbox = Outbox(settings, self._events)
+        self._endings = Endings(settings.group, poller.wake)
+        self._checker = None
+        if check := config.check_transaction:
+            self._checker = Checker(
+                check, settings.group, self._directory, self._connection_to, poller.wake
+            )
+
+    def request_route(self, topic: str) -> None:
+        self._directory.request_route(topic)
+
+    def submit(self, shipments: Sequence[Shipment]) -> None:
+        for topic, queue, batches in shipments:
+            connection = self._connection_to(queue.broker)
+            partition = self._directory.topics[topic].partitions[queue]
+            destination = Destination(self._outbox, topic, queue, partition, connection)
+            for batch in batches:
+                connection.ask(Send(batch, destination))
+
+    def poll(self, timeout: float | None) -> Sequence[Event]:
+        now = time.monotonic()
+        self._directory.refresh(now)
+        deadline = min(self._directory.next_refresh, inf if timeout is None else now + timeout)
+        if self._checker:
+            self._checker.step(now)
+            deadline = min(deadline, self._checker.next_heartbeat)
+        while self._endings.unsent:
+            ending = self._endings.unsent.popleft()
+            self._connection_to(ending.broker).ask(ending)
+
+        for connection in self._connections():
+            connection.send(now)
+        deadline = min(deadline, *(connection.deadline for connection in self._connections()))
+        now = time.monotonic()
+        self._poller.wait(0 if self._events else deadline - now)
+        for connection in self._connections():
+            connection.receive(now)
+
+        events = self._events.copy()
+        self._events.clear()
+        return events
+
+    def wake(self) -> None:
+        self._poller.wake()
+
+    def close(self) -> None:
+        self._endings.close()
+        if self._checker:
+            self._checker.close()
+        self._close_descriptors()
+
+    def abandon(self) -> None:
+        self._endings.abandon()
+        self._close_descriptors()
+
+    def check_topic(self, topic: str) -> None:
+        rules.check_topic(topic)
+
+    def check_message(self, message: Message) -> None:
+        rules.check_message(message)
+
+    def defer(self, message: Message, until: Delay | Half) -> Message:
+        if isinstance(until, Delay):
+            return rules.delayed(message, until.delay_ms, by_level=self._by_level)
+        return rules.prepared(message, until.transaction_id, self._settings.group)
+
+    def settle(self, half: Half, receipt: Receipt, commit: bool) -> None:
+        if not isinstance(receipt, HalfReceipt):
+            raise InvalidValueError("this is not the receipt of a half message")
+        self._endings.settle(receipt, commit)
+
+    def _connection_to(self, broker: str) -> Connection:
+        address = self._directory.masters[broker]
+        if address not in self._brokers:
+            self._brokers[address] = Connection(
+                self._poller,
+                address,
+                self._settings.signer,
+                self._settings.request_timeout,
+                self._checker.on_request if self._checker else None,
+            )
+        return self._brokers[address]
+
+    def _connections(self) -> list[Connection]:
+        return [*self._directory.servers, *self._brokers.values()]
+
+    def _close_descriptors(self) -> None:
+        self._poller.close()  # first, or a forked child would unregister its parent's sockets
+        for connection in self._connections():
+            connection.close()

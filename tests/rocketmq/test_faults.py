@@ -1,0 +1,180 @@
+import threading
+
+import pytest
+
+from sdk import Producer
+from sdk.routing import RoundRobin
+from tests.support.rocketmq_wire import HangUp, json_frame, reply
+
+QUICK = {"retry_backoff_ms": 1, "retry_backoff_max_ms": 10, "linger_ms": 0}
+
+
+def silent(request, sock):
+    return None
+
+
+def hang_up(request, sock):
+    raise HangUp
+
+
+def refuse(code, remark=None):
+    return lambda request, _: reply(request, code, remark=remark)
+
+
+@pytest.mark.parametrize(
+    "fault", ["stopped", "restarted", silent, hang_up, refuse(1), lambda r, _: reply(r, body=b"{")]
+)
+def test_the_next_name_server_stands_in(fake, fault):
+    first = fake.name_servers[0]
+    if fault == "stopped":
+        first.stop()
+    elif fault == "restarted":
+        first.informed = False
+    else:
+        first.script.append(fault)
+    with Producer(fake.target, request_timeout_ms=300, **QUICK) as producer:
+        assert producer.send("t", b"v", partition=3).result(30).broker == "b"
+
+
+def test_with_no_name_server_the_error_comes_with_the_record_and_names_each(fake):
+    for server in fake.name_servers:
+        server.stop()
+    with Producer(fake.target, delivery_timeout_ms=300, **QUICK) as producer:
+        error = producer.send("t", b"v").exception(30)
+    assert error.outcome == "not written"
+    assert all(f"{each.address} cannot be reached" in str(error) for each in fake.name_servers)
+
+
+def test_a_known_route_outlives_the_name_servers(fake):
+    with Producer(fake.target, route_refresh_ms=1, **QUICK) as producer:
+        producer.send("t", b"v").result(30)
+        for server in fake.name_servers:
+            server.stop()
+        fake.brokers["a"].script.append(refuse(2))
+        assert producer.send("t", b"v", partition=0).result(30).broker == "a"
+
+
+def test_a_refresh_finds_a_new_broker(fake, eventually):
+    fake.create_topic("grows", brokers=["a"])
+    with Producer(fake.target, route_refresh_ms=10, selector=RoundRobin(), **QUICK) as producer:
+        assert producer.send("grows", b"v").result(30).broker == "a"
+        fake.create_topic("grows", brokers=["b"])
+        eventually(lambda: producer.send("grows", b"v").result(30).broker == "b")
+
+
+def test_a_broker_is_followed_to_its_new_address(fake):
+    broker = fake.brokers["a"]
+    with Producer(fake.target, **QUICK) as producer:
+        producer.send("t", b"v", partition=0).result(30)
+        broker.stop()
+        broker.port = 0
+        broker.start()
+        assert producer.send("t", b"v", partition=0).result(30).offset == 1
+
+
+def test_a_topic_is_created_where_brokers_allow_it(fake):
+    del fake.brokers["a"].topics["TBW102"]
+    with Producer(fake.target) as producer:
+        assert producer.send("new", b"v", partition=3).result(30).broker == "b"
+    assert fake.brokers["b"].topics["new"] == 4
+    del fake.brokers["b"].topics["TBW102"]
+    with Producer(fake.target, delivery_timeout_ms=500, **QUICK) as producer:
+        assert "no topic 'other'" in str(producer.send("other", b"v").exception(30))
+
+
+@pytest.mark.parametrize("noticed", [True, False])
+def test_unpinned_messages_leave_a_dead_broker_and_pinned_ones_wait(fake, eventually, noticed):
+    for server in fake.name_servers:
+        server.alert = noticed
+    with Producer(fake.target, batching=False, **QUICK) as producer:
+        producer.send("t", b"0", partition=0).result(30)
+        fake.brokers["a"].stop()
+        pinned = [producer.send("t", b"%d" % n, partition=0) for n in range(1, 10)]
+        unpinned = [producer.send("t", b"free") for _ in range(12)]
+        assert {each.result(30).broker for each in unpinned} == {"b"}
+        assert not any(each.done() for each in pinned)
+        fake.brokers["a"].start()
+    assert [m.body for m in fake.brokers["a"].log] == [b"%d" % n for n in range(10)]
+
+
+def test_a_read_only_broker_is_waited_for(fake, eventually):
+    with Producer(fake.target, **QUICK) as producer:
+        producer.send("t", b"v").result(30)
+        fake.brokers["a"].writable = False
+        pinned = producer.send("t", b"v", partition=0)
+        eventually(lambda: len(fake.sends()) > 1)
+        assert producer.send("t", b"v").result(30).broker == "b"
+        fake.brokers["a"].writable = True
+        assert pinned.result(30).broker == "a"
+
+
+def test_a_stalled_broker_holds_up_no_other(fake):
+    go_on = threading.Event()
+    broker = fake.brokers["a"]
+    broker.script.append(lambda *call: go_on.wait(60) and broker.handle(*call))
+    with Producer(fake.target, **QUICK) as producer:
+        stalled = producer.send("t", b"v", partition=0)
+        assert producer.send("t", b"v", partition=2).result(30).broker == "b"
+        assert not stalled.done()
+        go_on.set()
+
+
+@pytest.mark.parametrize(
+    ("fault", "words", "outcome"),
+    [
+        (silent, "did not answer within 0.5 s", "may be written"),
+        (hang_up, "closed the connection", "may be written"),
+        (lambda *_: b"HTTP/1.1 400 Bad Request\r\n", "another protocol", "may be written"),
+        (lambda *_: b"\0\0\0\4\7\0\0\0", "not RocketMQ", "may be written"),
+        (lambda request, _: reply(request), "no offset or id", "may be written"),
+        (refuse(1), "SYSTEM_ERROR", "may be written"),
+        (
+            refuse(14, "disk\x1b[2J\nfull"),
+            r"SERVICE_NOT_AVAILABLE: disk\x1b[2J\nfull",
+            "not written",
+        ),
+        (refuse(9999), "error code 9999", "not written"),
+    ],
+)
+def test_a_failure_names_the_broker_and_says_what_became_of_the_record(fake, fault, words, outcome):
+    broker = fake.brokers["a"]
+    broker.script.append(fault)
+    timeout = 500 if fault is silent else 30_000
+    with Producer(fake.target, retries=0, request_timeout_ms=timeout) as producer:
+        error = producer.send("t", b"v", partition=0).exception(30)
+    assert f"broker a at {broker.address}" in str(error) and words in str(error)
+    assert error.outcome == outcome
+
+
+@pytest.mark.parametrize(("code", "requests"), [(1, 2), (2, 2), (14, 2), (1500, 2), (13, 1)])
+def test_only_a_passing_refusal_is_retried(fake, code, requests):
+    fake.brokers["a"].script.append(refuse(code))
+    with Producer(fake.target, **QUICK) as producer:
+        error = producer.send("t", b"v", partition=0).exception(30)
+    assert (len(fake.sends()), error is None) == (requests, requests == 2)
+
+
+def test_replies_out_of_order_and_stray_frames_reach_the_right_messages(fake):
+    fake.create_topic("one", queues=1, brokers=["a"])
+    broker, held = fake.brokers["a"], []
+    broker.script += [
+        lambda *call: held.append(broker.handle(*call)),
+        lambda *call: json_frame(0, 999, 1) + json_frame(40, 1, 2) + broker.handle(*call) + held[0],
+    ]
+    with Producer(fake.target, batching=False) as producer:
+        sent = [producer.send("one", b"v") for _ in range(2)]
+    assert [each.result().offset for each in sent] == [0, 1]
+
+
+def test_a_backlog_waits_here_and_never_leaves_once_it_has_expired(fake, eventually):
+    fake.create_topic("one", queues=1, brokers=["a"])
+    broker, go_on = fake.brokers["a"], threading.Event()
+    with Producer(fake.target, batching=False, delivery_timeout_ms=1000, **QUICK) as producer:
+        eventually(lambda: producer.send("one", b"first").exception(30) is None)
+        broker.script.append(lambda *call: go_on.wait(60) and broker.handle(*call))
+        sent = [producer.send("one", b"%d" % n + bytes(100_000)) for n in range(150)]
+        unsent = {n for n, each in enumerate(sent) if each.exception(30).outcome == "not written"}
+        go_on.set()
+        eventually(lambda: producer.send("one", b"last").exception(30) is None)
+    arrived = {int(message.body.rstrip(b"\0")) for message in broker.log if len(message.body) > 9}
+    assert unsent and not unsent & arrived

@@ -1,0 +1,117 @@
+import calendar
+import json
+import struct
+import time
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from sdk.transport.rocketmq import remoting
+from sdk.transport.rocketmq.entries import MessageIds
+from sdk.transport.rocketmq.routes import Route, TopicRoute, parse_route
+from tests.support.rocketmq_wire import json_frame, parse_request
+
+
+def test_a_request_reads_back_in_the_fake_and_in_our_decoder():
+    frame = remoting.encode(310, 7, 2, {b"b": "é".encode(), b"empty": b""}, b"body")
+    assert int.from_bytes(frame[:4]) == len(frame) - 4
+    request = parse_request(frame[4:])
+    assert vars(request) == {
+        "code": 310, "id": 7, "one_way": True, "fields": {"b": "é", "empty": ""}, "body": b"body",
+    }  # fmt: skip
+    assert remoting.decode(frame[4:]) == (
+        310,
+        7,
+        2,
+        "",
+        {b"b": "é".encode(), b"empty": b""},
+        b"body",
+    )
+
+
+@settings(max_examples=200, derandomize=True, deadline=None)
+@given(st.booleans(), st.integers(0, 200), st.binary(max_size=3), st.integers(0, 4))
+def test_a_damaged_frame_is_a_command_or_a_value_error(binary, at, insert, cut):
+    whole = remoting.encode(0, 1, 1, {b"k": b"v"}, b"") if binary else json_frame(0, 1, 1, {"k": 1})
+    frame = whole[4:]
+    at %= len(frame)
+    try:
+        command = remoting.decode(frame[:at] + insert + frame[at + cut :])
+    except ValueError:
+        return
+    assert command.explain().isprintable()
+
+
+@pytest.mark.parametrize("header", [b"[]", b"{}", b'{"code":1e999}', b"[" * 100_000])
+def test_json_of_the_wrong_shape_is_a_value_error(header):
+    with pytest.raises(ValueError, match="malformed"):
+        remoting.decode(struct.pack(">i", len(header)) + header)
+
+
+def test_ids_never_repeat_and_hold_the_time_since_the_month_began():
+    ids = MessageIds()
+    start = time.mktime((2026, 12, 1, 0, 0, 0, 0, 0, -1))
+    assert (ids.take(1, start + 2)[1] >> 16) == 2000
+    seen = set()
+    next_year = calendar.timegm((2027, 1, 2, 0, 0, 0))
+    for count, now in [(70_000, start + 2), (3, start + 2.001), (3, start + 1), (3, next_year)]:
+        id_format, first = ids.take(count, now)
+        new = {id_format % number for number in range(first, first + count)}
+        assert {len(each) for each in new} == {32} and not new & seen
+        seen |= new
+
+
+def route_body(name="a", address="127.0.0.1:1", queues=2):
+    return json.dumps(
+        {
+            "brokerDatas": [{"brokerName": name, "brokerAddrs": {"0": address}}],
+            "queueDatas": [{"brokerName": name, "perm": 6, "writeQueueNums": queues}],
+        }
+    ).encode()
+
+
+def test_bare_keys_are_read_and_text_that_looks_like_them_is_left_alone():
+    body = route_body("x{1:y", "[::1]:10911").replace(b'"0":', b'1:"slave:1",0:')
+    assert parse_route(body) == ({"x{1:y": 2}, {"x{1:y": ("::1", 10911)})
+
+
+def test_a_broker_without_a_master_takes_no_writes():
+    assert parse_route(route_body().replace(b'"0":', b'"1":')) == ({"a": 0}, {})
+
+
+@pytest.mark.parametrize(
+    "body",
+    [b"", b"[]", route_body("\x1b[2J"), route_body(address="a:b"), route_body(queues=2**31)],
+)
+def test_a_bad_route_is_a_value_error(body):
+    with pytest.raises(ValueError):
+        parse_route(body)
+
+
+def listed(route):
+    return " ".join(f"{q.broker}{q.id}{'' if q.available else '!'}" for q in route.queues)
+
+
+def test_queues_keep_their_places_while_a_broker_is_away():
+    route = TopicRoute()
+    route.update(Route({"b": 1, "a": 2, "read-only": 0}, {}), None)
+    assert listed(route) == "a0 a1 b0"
+    route.update(Route({"b": 1}, {}), None)
+    assert listed(route) == "a0! a1! b0"
+    route.update(None, None)
+    assert listed(route) == "a0! a1! b0"
+    route.update(Route({"b": 2, "a": 2}, {}), None)
+    assert listed(route) == "a0 a1 b0 b1"
+
+
+def test_a_new_topic_keeps_the_brokers_that_have_yet_to_create_it():
+    route, template = TopicRoute(), Route({"a": 8, "b": 1}, {})
+    route.update(None, template)
+    assert listed(route) == "a0 a1 a2 a3 b0"
+    assert route.needs_template(Route({"a": 4}, {}))
+    route.update(Route({"a": 4}, {}), template)
+    assert listed(route) == "a0 a1 a2 a3 b0"
+    route.update(Route({"a": 4}, {}), Route({"a": 8}, {}))
+    assert listed(route) == "a0 a1 a2 a3 b0!"
+    assert not route.needs_template(Route({"a": 4, "b": 1}, {}))
