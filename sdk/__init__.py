@@ -16,12 +16,14 @@ from .errors import (
 from .message import Message
 from .producer import Producer
 from .receipt import Receipt
+from .transactions import HalfMessage
 
 __all__ = [
     "BufferFullError",
     "Delivery",
     "DeliveryError",
     "DeliveryTimeoutError",
+    "HalfMessage",
     "Message",
     "Outcome",
     "Producer",

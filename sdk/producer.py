@@ -10,11 +10,14 @@ from typing import Any, Self
 from .accumulator.draft import Draft
 from .config.build import build_config, options_from_dotted
 from .delivery import Delivery
+from .drafter import Headers
 from .engine import process
 from .engine.admission import admit
 from .engine.link import Link
 from .errors import UndeliveredError
 from .intake import Intake
+from .routing.queue import Selector
+from .transactions import HalfMessage, new_half, store_half
 from .transport.targets import Target
 from .waiting import block_on
 
@@ -41,6 +44,30 @@ class Producer(Intake):
         Keyword options override them.
         """
         return cls(target, **options_from_dotted(config) | options)
+
+    def send_half(
+        self,
+        topic: str,
+        value: Any = None,
+        key: Any = None,
+        headers: Headers = None,
+        partition: int | None = None,
+        timestamp_ms: int | None = None,
+        *,
+        selector: Selector | None = None,
+        arg: Any = None,
+        tag: str | None = None,
+    ) -> HalfMessage:
+        """Store a message that no reader sees before its `commit()`, and wait until it is stored.
+
+        If the program dies before deciding, the option `check_transaction` decides.
+        """
+        link, half = self._link, new_half()
+        link.live_engine()
+        draft = link.drafter.draft(
+            topic, value, key, headers, partition, timestamp_ms, selector, arg, tag, half
+        )
+        return block_on(partial(store_half, link, half, draft))
 
     def flush(self, timeout: float | None = None) -> None:
         """Send what was accepted so far, and wait for its deliveries and their callbacks.
