@@ -8,6 +8,7 @@ from .reporting import run
 
 # The command `name` is the click command `name` in the module `name`.
 _COMMANDS: list[str] = [
+    "produce",
     "consume",
     "dump",
     "topics",

@@ -3,7 +3,6 @@
 A source yields runs of records, each from one partition, and a format turns a run into lines.
 """
 
-import os
 import select
 import sys
 from collections.abc import Iterator
@@ -11,10 +10,11 @@ from contextlib import suppress
 
 import click
 
-from storage_local import Cursor, Record, Store, UnknownTopicError, open_store
+from storage_local import Cursor, Record, Store, UnknownTopicError
 
 from .formats import escaped_values, json_lines, raw_values
 from .reporting import warn
+from .stores import NoStoreError, open_directory
 
 Runs = Iterator[tuple[int, list[Record]]]
 
@@ -42,15 +42,12 @@ def consume(
     as_json: bool,
 ) -> None:
     """Print the values of a topic in a local store, one a line, from every partition."""
-    if "://" in directory:
-        raise click.UsageError("DIR must be a local store; a cluster needs its own consumer")
     if sys.stdout is None:
         raise click.ClickException("standard output is closed")
-    directory = directory.removeprefix("commitlog:")  # a store knows its own layout
     render = json_lines if as_json else escaped_values if sys.stdout.isatty() else raw_values
     if follow:
         _wait_for_topic(directory, topic)
-    with open_store(directory, create=False) as store:
+    with open_directory(directory) as store:
         runs = (_follow if follow else _read)(store, topic, partition, from_offset)
         for number, records in runs if max_records is None else _first(max_records, runs):
             if records:
@@ -93,10 +90,9 @@ def _first(count: int, runs: Runs) -> Runs:
 
 def _wait_for_topic(directory: str, topic: str) -> None:
     def exists() -> bool:
-        if os.path.exists(directory):
-            with open_store(directory, create=False) as store, suppress(UnknownTopicError):
-                store.topic(topic)
-                return True
+        with suppress(NoStoreError, UnknownTopicError), open_directory(directory) as store:
+            store.topic(topic)
+            return True
         return False
 
     if not exists():

@@ -4,6 +4,8 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
+from .stores import counted
+
 
 @contextmanager
 def progress_bar(total_bytes: int | None, wanted: bool) -> Iterator[Callable[[int], object]]:
@@ -20,14 +22,10 @@ def progress_bar(total_bytes: int | None, wanted: bool) -> Iterator[Callable[[in
 
 
 def summary(metrics: Mapping[str, float], seconds: float) -> str:
-    records = metrics["record-send-total"]
-    return (
-        f"{counted(records, 'record', 'records')} "
-        f"in {counted(metrics['batch-total'], 'batch', 'batches')}, "
-        f"{counted(metrics['byte-total'], 'byte', 'bytes')}, "
-        f"{seconds:.2f} s, {records / seconds:,.0f} records/s"
+    records, batches, size = (
+        int(metrics[name]) for name in ("record-send-total", "batch-total", "byte-total")
     )
-
-
-def counted(number: float, one: str, many: str) -> str:
-    return f"{number:,.0f} {one if number == 1 else many}"
+    return (
+        f"{counted(records, 'record')} in {counted(batches, 'batch', 'es')}, "
+        f"{counted(size, 'byte')}, {seconds:.2f} s, {records / seconds:,.0f} records/s"
+    )

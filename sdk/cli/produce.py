@@ -1,0 +1,131 @@
+"""`forebay produce`: send each line of some files as a record."""
+
+import os
+import signal
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import click
+from attrs import frozen
+
+from ..config.build import OPTIONS
+from ..errors import InvalidValueError, RecordTooLargeError
+from ..producer import Producer
+from .keys import key_from_json
+from .lines import STDIN, BadLineError, check_input, read_lines
+from .options import producer_options, resolve_options, split_pairs
+from .progress import progress_bar, summary
+from .stores import counted
+
+
+@click.command()
+@click.argument("target")
+@click.argument("topic")
+@click.argument("files", nargs=-1, metavar="[FILE]...")
+@click.option("--key", metavar="TEXT", help="The key of every record.")
+@click.option(
+    "--key-field",
+    metavar="NAME",
+    help="Read JSON Lines, and take each key from this field, such as id or user.id.",
+)
+@click.option(
+    "--header", multiple=True, metavar="NAME=VALUE", help="A header for every record. May repeat."
+)
+@click.option("--partition", type=int, metavar="N", help="Send every record to this partition.")
+@producer_options
+@click.option("-q", "--quiet", is_flag=True, help="Show no progress bar and no summary.")
+def produce(
+    target: str,
+    topic: str,
+    files: tuple[str, ...],
+    key: str | None,
+    key_field: str | None,
+    header: tuple[str, ...],
+    partition: int | None,
+    quiet: bool,
+    **flags: Any,
+) -> None:
+    """Send each line of the files, or of standard input, as a record.
+
+    TARGET is a directory, commitlog:DIRECTORY, kafka://HOST:PORT or rocketmq://HOST:PORT.
+    A FILE may be gzipped, and - is standard input.
+    """
+    if key is not None and key_field is not None:
+        raise click.UsageError("give --key or --key-field, not both")
+    headers = [(name, os.fsencode(value)) for name, value in split_pairs("--header", header)]
+    envelope = _Envelope(
+        topic, None if key is None else os.fsencode(key), key_field, headers or None, partition
+    )
+    options = resolve_options(**flags)
+    max_line = options.get("max_request_size", OPTIONS["max_request_size"].default)
+    paths = files or (STDIN,)
+    sizes = [check_input(path) for path in paths]  # a wrong name must not leave half a load
+    total = None if None in sizes else sum(filter(None, sizes))
+    typing = STDIN in paths and os.isatty(0)
+
+    # A service manager's stop should deliver what was read, as the end of the input does.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    bad_line = None
+    started = time.perf_counter()
+    with (
+        progress_bar(total, wanted=not (quiet or typing)) as advance,
+        Producer(target, **options) as producer,
+    ):
+        producer._link.engine.transport.check_topic(topic)  # the first line may be long in coming
+        try:
+            _send_files(producer, envelope, paths, max_line, advance)
+        except BadLineError as error:
+            bad_line = error  # held until closing has shown that the earlier lines arrived
+    metrics = producer.metrics()
+    sent, dropped = int(metrics["record-send-total"]), int(metrics["record-drop-total"])
+    if bad_line:
+        raise click.ClickException(f"{bad_line}; sent {counted(sent, 'record')} before it")
+    if dropped:
+        raise click.ClickException(
+            f"dropped {counted(dropped, 'record')} because the buffer was full; sent {sent:,}"
+        )
+    if not quiet:
+        click.echo(summary(metrics, time.perf_counter() - started))
+
+
+@frozen
+class _Envelope:
+    """What goes with every line."""
+
+    topic: str
+    key: bytes | None
+    key_field: str | None
+    headers: list[tuple[str, bytes]] | None
+    partition: int | None
+
+    def send(self, producer: Producer, lines: list[bytes], path: str, first_number: int) -> None:
+        send, topic, key, key_field = producer.send, self.topic, self.key, self.key_field
+        headers, partition = self.headers, self.partition
+        for number, line in enumerate(lines, first_number):
+            if key_field is not None:
+                if not line or line.isspace():
+                    continue
+                try:
+                    key = key_from_json(line, key_field)
+                except InvalidValueError as error:
+                    raise BadLineError(path, number, error) from None
+            try:
+                send(topic, line, key, headers, partition)
+            except RecordTooLargeError as error:
+                raise BadLineError(path, number, error) from None
+
+
+def _send_files(
+    producer: Producer,
+    envelope: _Envelope,
+    paths: tuple[str, ...],
+    max_line: int,
+    advance: Callable[[int], object],
+) -> None:
+    for path in paths:
+        for first_number, lines in read_lines(path, max_line, advance):
+            envelope.send(producer, lines, path, first_number)
+            if producer.metrics()["record-error-total"]:
+                return  # an endless pipe must not drain into a full disk; closing names the cause

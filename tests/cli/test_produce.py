@@ -1,0 +1,109 @@
+import gzip
+import re
+import resource
+import signal
+
+import pytest
+
+from sdk.routing.murmur2 import partition_for_key
+from storage_local import open_store
+from storage_local.records.codecs import CODEC_NAMES
+from storage_local.records.header import CODEC_MASK
+from tests.support.command import forebay, on_a_terminal, started
+
+
+@pytest.fixture
+def data(tmp_path):
+    return tmp_path / "data"
+
+
+def stored(path, partition=0):
+    with open_store(path) as store:
+        return list(store.read("t", partition))
+
+
+def test_files_and_standard_input_are_stored_in_order_and_summed_up(tmp_path, data):
+    (tmp_path / "a").write_bytes("é\r\n\r\nb".encode("utf-16"))
+    (tmp_path / "b.gz").write_bytes(gzip.compress(b"d\n"))
+    files = tmp_path / "a", "-", tmp_path / "b.gz"
+    output, errors = forebay("produce", data, "t", *files, "--linger-ms=60000", stdin=b"\xffc\n")
+    assert [record.value for record in stored(data)] == ["é".encode(), b"", b"b", b"\xffc", b"d"]
+    size = (data / "t-0" / f"{0:020}.log").stat().st_size
+    assert re.fullmatch(rb"5 records in 1 batch, %d bytes, \S+ s, \S+ records/s\n" % size, output)
+    assert errors == ""
+
+
+def test_flags_and_a_config_file_reach_the_producer(tmp_path, data):
+    (tmp_path / "p").write_text("compression.type = lz4\nbootstrap.servers=127.0.0.1:1\n")
+    flags = "-q -X num.partitions=3 --partition 2 --key k --header a=b=c --config".split()
+    assert forebay("produce", data, "t", *flags, tmp_path / "p", stdin=b"x" * 999) == (b"", "")
+    [record] = stored(data, 2)
+    assert (record.key, record.headers) == (b"k", [("a", b"b=c")])
+    with open_store(data) as store:
+        [batch] = store.read_batches("t", 2)
+    assert CODEC_NAMES[batch.header.attributes & CODEC_MASK] == "lz4"
+
+
+def test_keys_from_json_lines_choose_the_partition(data):
+    lines = b"".join(b'{"id": %d}\n \n' % number for number in range(20))
+    forebay("produce", data, "t", "--key-field=id", "--num-partitions=2", stdin=lines)
+    for partition in (0, 1):
+        keys = [b"%d" % n for n in range(20) if partition_for_key(b"%d" % n, 2) == partition]
+        expected = [(key, b'{"id": %s}' % key) for key in keys]
+        assert [(record.key, record.value) for record in stored(data, partition)] == expected
+
+
+@pytest.mark.parametrize(
+    ("bad", "complaint"),
+    [(b"{oops", "not JSON"), (b'{"id": "%s"}' % (b"x" * 900), "max_request_size")],
+    ids=["malformed", "oversize"],
+)
+def test_a_bad_line_is_named_and_what_came_before_is_stored(tmp_path, data, bad, complaint):
+    (tmp_path / "in").write_bytes(b'{"id": 1}\n\n' + bad + b'\n{"id": 2}\n')
+    flags = "--key-field=id", "--max-request-size=1000"
+    _, errors = forebay("produce", data, "t", tmp_path / "in", *flags, status=1)
+    assert re.fullmatch(f"forebay: .*in:3: .*{complaint}.*; sent 1 record before it\n", errors)
+    assert [record.key for record in stored(data)] == [b"1"]
+
+
+@pytest.mark.parametrize(
+    ("rest", "complaint"),
+    [
+        ("t - absent", "absent: No such file"),
+        ("t -X linger.sm=5", "did you mean 'linger.ms'"),
+        ("../x", "'../x'"),
+    ],
+)
+def test_a_wrong_argument_is_refused_before_any_input_is_read(data, rest, complaint):
+    with started("produce", data, *rest.split()) as process:
+        assert process.wait(60) == 1
+        assert complaint in process.stderr.read().decode()
+    assert not list(data.glob("*/*.log"))
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_a_slow_pipes_lines_are_sent_as_they_come_until_a_signal(data, stop):
+    with started("produce", data, "t") as process, open_store(data) as store:
+        records = store.read("t", 0, follow=True)
+        for line in (b"a", b"b"):
+            process.stdin.write(line + b"\n")
+            process.stdin.flush()
+            assert next(records).value == line
+        process.send_signal(stop)
+        assert (process.wait(60), process.stderr.read()) == (128 + stop, b"")
+
+
+def test_an_endless_input_stops_when_records_fail(data):
+    flags = "-X", "journal=false", "-X", "delivery.timeout.ms=100"
+    with started("produce", data, "t", *flags, bufsize=0) as process:
+        resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (100_000, 100_000))
+        with pytest.raises(BrokenPipeError):
+            while True:
+                process.stdin.write(b"a line\n" * 10_000)
+        assert process.wait(60) == 1
+        assert b"not delivered" in process.stderr.read()
+
+
+def test_a_terminal_gets_a_progress_bar(tmp_path, data):
+    (tmp_path / "in").write_bytes(b"a line\n" * 1000)
+    assert "/7.00k" in on_a_terminal("stderr", "produce", data, "t", tmp_path / "in")
