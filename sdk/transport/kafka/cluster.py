@@ -32,6 +32,7 @@ class NoProducerId(NamedTuple):
 class Cluster:
     def __init__(self, brokers: Brokers, settings: Settings) -> None:
         self.news: list[TopicNews | NoProducerId] = []
+        self.id = ""
         self.newest_producer: ProducerId | None = None
         self._brokers = brokers
         self._settings = settings
@@ -42,8 +43,12 @@ class Cluster:
         self._surveyed_at = self._known_as_of = -math.inf
         self._enrolment: _Enrolment | None = None
 
+    def leaders(self, topic: str) -> Leaders:
+        """By partition. Empty until the topic has been found."""
+        return self._leaders.get(topic, ())
+
     def leader(self, topic: str, partition: int) -> Address | None:
-        leaders = self._leaders.get(topic, ())
+        leaders = self.leaders(topic)
         return leaders[partition] if partition < len(leaders) else None
 
     def find(self, topic: str) -> None:
@@ -53,7 +58,7 @@ class Cluster:
     def doubt_leaders(self) -> None:
         self._stale = True
 
-    def producer(self, other_than: int | None) -> ProducerId | None:
+    def producer(self, other_than: int | None = None) -> ProducerId | None:
         """Our producer id. If there is none to use, one is asked for; ask again after a poll."""
         if self.newest_producer and self.newest_producer.id != other_than:
             return self.newest_producer
@@ -91,6 +96,8 @@ class Cluster:
         if as_of < self._known_as_of:  # a slow broker's answer to an older question
             return
         self._known_as_of = as_of
+        if metadata.cluster_id != self.id:  # a producer id means nothing to another cluster
+            self.id, self.newest_producer = metadata.cluster_id, None
         self._brokers.learn(metadata.brokers)
         for topic in topics:
             code, leaders = metadata.topics.get(topic, (0, []))

@@ -66,6 +66,7 @@ class TopicState(NamedTuple):
 
 
 class Metadata(NamedTuple):
+    cluster_id: str
     brokers: list[Address]
     topics: dict[str, TopicState]
 
@@ -121,8 +122,7 @@ def metadata_request(version: int, topics: Collection[str], create: bool) -> byt
 def read_metadata(reply: Reader, version: int) -> Metadata:
     reply.skip(4 if version >= 3 else 0)  # throttle time
     brokers = dict(_read_broker(reply) for _ in range(reply.count()))
-    if version >= 2:
-        reply.string()  # cluster id
+    cluster_id = reply.string() if version >= 2 else ""
     reply.skip(4)  # controller
     topics = {}
     for _ in range(reply.count()):
@@ -133,7 +133,7 @@ def read_metadata(reply: Reader, version: int) -> Metadata:
             raise malformed("a topic's partitions are not numbered from 0")
         topics[name] = TopicState(code, [brokers.get(leaders[p]) for p in range(len(leaders))])
         reply.skip(4 if version >= 8 else 0)  # authorized operations
-    return Metadata(list(brokers.values()), topics)
+    return Metadata(cluster_id, list(brokers.values()), topics)
 
 
 def _read_broker(reply: Reader) -> tuple[int, Address]:

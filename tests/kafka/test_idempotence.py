@@ -1,0 +1,134 @@
+import random
+
+import pytest
+
+from sdk import Producer
+from sdk.errors import Outcome
+from sdk.transport.kafka import sequence
+from sdk.transport.kafka.failure import Code
+from sdk.transport.kafka.protocol import ProducerId
+from storage_local.records.header import read_header
+from tests.support.kafka import wait_until
+from tests.support.kafka_fake import HANG_UP, LOSE_ACK, QUICK, AfterStoring, FakeKafka, numbered
+
+SETBACKS = [
+    HANG_UP,
+    LOSE_ACK,
+    Code.NOT_LEADER_OR_FOLLOWER,
+    Code.NOT_ENOUGH_REPLICAS,
+    Code.CORRUPT_MESSAGE,
+    AfterStoring(Code.REQUEST_TIMED_OUT),
+    AfterStoring(Code.NOT_ENOUGH_REPLICAS_AFTER_APPEND),
+]
+
+
+def epochs(fake):
+    return [read_header(batch).producer_epoch for batch in fake.logs["t", 0].batches]
+
+
+@pytest.mark.parametrize("position", [0, 2])
+@pytest.mark.parametrize("setback", SETBACKS, ids=str)
+def test_a_batch_that_fails_once_is_stored_once_and_in_its_place(fake, setback, position):
+    fake.script += [None] * position + [setback]
+    with Producer(fake.target, batching=False, **QUICK) as producer:
+        deliveries = [producer.send("t", value) for value in numbered(12)]
+    assert fake.values("t") == numbered(12)
+    assert [delivery.result().offset for delivery in deliveries] == list(range(12))
+    assert set(epochs(fake)) == {0}
+
+
+@pytest.mark.parametrize("seed", [0, 1, pytest.param(range(2, 100), marks=pytest.mark.slow)])
+def test_a_storm_of_setbacks_loses_doubles_and_reorders_nothing(seed):
+    for each in [seed] if isinstance(seed, int) else seed:
+        rng = random.Random(each)
+        with FakeKafka(brokers=2, partitions=3) as fake:
+            fake.script += [
+                rng.choice(SETBACKS) if rng.random() < 0.2 else None for _ in range(200)
+            ]
+            with Producer(fake.target, batch_size=100, **QUICK) as producer:
+                for value in numbered(200):
+                    for partition in range(3):
+                        producer.send("t", value, partition=partition)
+            assert [fake.values("t", partition) for partition in range(3)] == [numbered(200)] * 3
+
+
+def test_without_idempotence_a_retry_still_keeps_its_place(fake):
+    fake.script += [None, Code.NOT_ENOUGH_REPLICAS]
+    with Producer(fake.target, batching=False, enable_idempotence=False, **QUICK) as producer:
+        for value in numbered(8):
+            producer.send("t", value)
+    assert fake.values("t") == numbered(8)
+    assert set(epochs(fake)) == {-1}
+
+
+def test_a_batch_refused_for_good_fails_alone(fake):
+    fake.max_message_bytes = 500
+    with Producer(fake.target, batching=False, **QUICK) as producer:
+        deliveries = [producer.send("t", v) for v in [b"0", b"1", bytes(600), *numbered(6, 2)]]
+        error = deliveries[2].exception(30)
+    assert "MESSAGE_TOO_LARGE" in str(error) and error.outcome == Outcome.NOT_WRITTEN
+    assert fake.values("t") == numbered(8)
+    assert epochs(fake) == [0, 0] + [1] * 6
+
+
+def test_after_an_expired_batch_the_next_starts_a_new_epoch(fake):
+    with Producer(fake.target, linger_ms=0, delivery_timeout_ms=1000, **QUICK) as producer:
+        producer.send("t", b"before").result(30)
+        fake.script += [Code.NOT_ENOUGH_REPLICAS] * 10_000
+        assert "NOT_ENOUGH_REPLICAS" in str(producer.send("t", b"expires").exception(30))
+        fake.script.clear()
+        producer.send("t", b"after").result(30)
+    assert (fake.values("t")[-1], epochs(fake)[-1]) == (b"after", 1)
+
+
+@pytest.mark.parametrize("code", [Code.OUT_OF_ORDER_SEQUENCE_NUMBER, Code.UNKNOWN_PRODUCER_ID])
+def test_a_broker_that_lost_the_sequence_gets_a_new_epoch(fake, code):
+    fake.script += [None, code]
+    with Producer(fake.target, batching=False, **QUICK) as producer:
+        for value in numbered(8):
+            producer.send("t", value)
+    assert fake.values("t") == numbered(8)
+    assert epochs(fake) == [0] + [1] * 7
+
+
+def test_when_its_epochs_run_out_the_producer_gets_a_new_id(fake, monkeypatch):
+    monkeypatch.setattr(sequence, "LAST_EPOCH", 0)
+    fake.script += [None, Code.UNKNOWN_PRODUCER_ID]
+    with Producer(fake.target, batching=False, **QUICK) as producer:
+        for value in numbered(3):
+            producer.send("t", value)
+    assert fake.values("t") == numbered(3)
+    assert len(fake.logs["t", 0].producers) == 2
+
+
+def test_a_producer_id_is_asked_for_until_the_cluster_has_one(fake):
+    fake.producer_id_errors += [Code.COORDINATOR_LOAD_IN_PROGRESS] * 3
+    with Producer(fake.target, **QUICK) as producer:
+        assert producer.send("t").result(30).offset == 0
+
+
+def test_a_refused_producer_id_fails_the_record_and_names_the_option(fake):
+    fake.producer_id_errors += [Code.CLUSTER_AUTHORIZATION_FAILED] * 3
+    with Producer(fake.target) as producer:
+        assert "enable_idempotence" in str(producer.send("t").exception(30))
+
+
+def test_a_request_that_times_out_and_is_stored_late_is_not_doubled(fake):
+    with Producer(fake.target, request_timeout_ms=100, linger_ms=0, **QUICK) as producer:
+        producer.send("t", b"0").result(30)
+        fake.holding = True
+        connections = fake.brokers[0].connections
+        producer.send("t", b"1")
+        wait_until(lambda: fake.brokers[0].connections > connections, "the timeout")
+        fake.holding = False
+    assert fake.values("t") == numbered(2)
+
+
+def test_the_sequence_wraps_as_a_broker_expects():
+    sequencer = sequence.Sequencer()
+    sequencer.producer = ProducerId(1, 0)
+    assert [sequencer.stamp(None, count).sequence for count in (2**31 - 2, 5, 1)] == [
+        0,
+        2**31 - 2,
+        3,
+    ]

@@ -1,0 +1,194 @@
+"""One real broker with a listener for each kind of security, and one behind a proxy."""
+
+import pytest
+
+from sdk import Producer
+from tests.support import maven
+from tests.support.kafka import KafkaCluster, wait_until
+from tests.support.kafka_certificates import issue
+from tests.support.kafka_fake import numbered
+from tests.support.kafka_sockets import Proxy
+
+pytestmark = pytest.mark.kafka
+
+MECHANISMS = ["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512"]
+PASSWORD = "s3cret-word"
+PROTOCOLS = {
+    "TLS": "SSL",
+    "MUTUAL": "SSL",
+    "LOGIN": "SASL_PLAINTEXT",
+    "BOTH": "SASL_SSL",
+    "PROXIED": "PLAINTEXT",
+}
+
+
+@pytest.fixture(scope="module")
+def pki(tmp_path_factory):
+    maven.require("openssl")
+    directory = tmp_path_factory.mktemp("pki")
+    for authority in ("ca", "other-ca"):
+        issue(directory, authority)
+    issue(directory, "broker", "ca")
+    issue(directory, "client", "ca", PASSWORD)
+    issue(directory, "stranger", "other-ca")
+    return directory
+
+
+@pytest.fixture(scope="module")
+def proxy():
+    with Proxy() as proxy:
+        yield proxy
+
+
+@pytest.fixture(scope="module")
+def broker(tmp_path_factory, pki, proxy):
+    modules = "org.apache.kafka.common.security"
+    settings = {
+        "ssl.keystore.type": "PEM",
+        "ssl.keystore.location": pki / "broker.pem",
+        "ssl.truststore.type": "PEM",
+        "ssl.truststore.location": pki / "ca.crt",
+        "listener.name.mutual.ssl.client.auth": "required",
+        "sasl.enabled.mechanisms": ",".join(MECHANISMS),
+        "num.network.threads": 1,
+    }
+    users = []
+    for mechanism in MECHANISMS:
+        jaas = f'{modules}.plain.PlainLoginModule required user_app="{PASSWORD}";'
+        if mechanism != "PLAIN":
+            jaas = f"{modules}.scram.ScramLoginModule required;"
+            users += ["--add-scram", f"{mechanism}=[name=app,password={PASSWORD}]"]
+        for listener in ("login", "both"):
+            settings[f"listener.name.{listener}.{mechanism.lower()}.sasl.jaas.config"] = jaas
+    with KafkaCluster(
+        tmp_path_factory.mktemp("listeners"),
+        settings=settings,
+        listeners=PROTOCOLS,
+        advertise={"PROXIED": proxy.port},
+        format_arguments=users,
+    ) as broker:
+        proxy.upstream = broker.port(listener="PROXIED")
+        yield broker
+
+
+@pytest.fixture
+def connect(broker, pki):
+    def connect(listener, host="127.0.0.1", **options):
+        options.setdefault("security_protocol", PROTOCOLS[listener])
+        if options["security_protocol"].endswith("SSL"):
+            options.setdefault("ssl_cafile", pki / "ca.crt")
+        return Producer(f"kafka://{host}:{broker.port(listener=listener)}", **options)
+
+    return connect
+
+
+def login(mechanism, password=PASSWORD):
+    return {"sasl_mechanism": mechanism, "sasl_username": "app", "sasl_password": password}
+
+
+def values(broker, topic):
+    return [message.value() for message in broker.consume(topic)]
+
+
+def assert_delivers(broker, producer, topic):
+    sent = [value * 500 for value in numbered(3000)]
+    with producer:
+        for value in sent:
+            producer.send(topic, value)
+    assert values(broker, topic) == sent
+
+
+def failure_of(producer):
+    """It comes long before the delivery timeout, which is two minutes unless a test sets it."""
+    with producer:
+        return str(producer.send("refused", b"v").exception(30))
+
+
+def test_tls(broker, connect):
+    assert_delivers(broker, connect("TLS", batch_size=500_000), "tls")
+
+
+def test_a_client_certificate(broker, connect, pki):
+    identity = {"ssl_certfile": pki / "client.crt", "ssl_keyfile": pki / "client.key"}
+    assert_delivers(broker, connect("MUTUAL", **identity, ssl_password=PASSWORD), "mutual")
+
+
+@pytest.mark.parametrize("listener", ["LOGIN", "BOTH"])
+@pytest.mark.parametrize("mechanism", MECHANISMS)
+def test_sasl(broker, connect, listener, mechanism):
+    assert_delivers(broker, connect(listener, **login(mechanism)), f"{listener}-{mechanism}")
+
+
+@pytest.mark.parametrize("mechanism", MECHANISMS)
+def test_a_wrong_password(connect, mechanism):
+    failure = failure_of(connect("BOTH", **login(mechanism, "mistyped")))
+    assert "wrong username or password" in failure and "mistyped" not in failure
+
+
+def test_an_untrusted_certificate(connect, pki):
+    assert "untrusted TLS certificate" in failure_of(
+        connect("TLS", ssl_cafile=pki / "other-ca.crt")
+    )
+
+
+def test_a_certificate_for_another_host(broker, connect):
+    assert "certificate for another host" in failure_of(connect("TLS", "localhost"))
+    assert_delivers(broker, connect("TLS", "localhost", ssl_check_hostname=False), "unchecked")
+
+
+@pytest.mark.parametrize("name", [None, "stranger.pem"])
+def test_a_missing_or_untrusted_client_certificate(connect, pki, name):
+    failure = failure_of(connect("MUTUAL", ssl_certfile=name and pki / name))
+    assert "refused our TLS client certificate" in failure
+
+
+@pytest.mark.parametrize(
+    ("listener", "options"),
+    [
+        ("TLS", {"security_protocol": "PLAINTEXT"}),
+        ("LOGIN", {"security_protocol": "PLAINTEXT"}),
+        ("PLAINTEXT", {"security_protocol": "SSL"}),
+        ("PLAINTEXT", {"security_protocol": "SASL_PLAINTEXT", **login("PLAIN")}),
+    ],
+)
+def test_the_wrong_security_protocol(connect, listener, options):
+    assert "security_protocol" in failure_of(connect(listener, delivery_timeout_ms=3000, **options))
+
+
+def test_a_dropped_acknowledgement_leaves_one_copy(broker, proxy):
+    topic = broker.create_topic("dropped")
+    proxy.dropped = 0
+    with Producer(f"kafka://127.0.0.1:{proxy.port}", batch_size=200) as producer:
+        for step in range(3):
+            proxy.acks_to_drop = 1
+            deliveries = [producer.send(topic, value) for value in numbered(200, 200 * step)]
+            producer.flush()
+            assert [d.result().offset for d in deliveries] == list(
+                range(200 * step, 200 * step + 200)
+            )
+    assert proxy.dropped == 3
+    assert values(broker, topic) == numbered(600)
+
+
+def test_without_idempotence_a_dropped_acknowledgement_leaves_two(broker, proxy):
+    topic = broker.create_topic("doubled")
+    with Producer(f"kafka://127.0.0.1:{proxy.port}", enable_idempotence=False) as producer:
+        producer.send(topic, b"ready").result(60)
+        proxy.acks_to_drop = 1
+        producer.send(topic, b"v")
+    assert values(broker, topic) == [b"ready", b"v", b"v"]
+
+
+def test_acknowledgements_lost_to_a_restart_leave_one_copy(broker, proxy):
+    topic = broker.create_topic("restarted")
+    target = f"kafka://127.0.0.1:{proxy.port}"
+    with Producer(target, batching=False, request_timeout_ms=240_000) as producer:
+        producer.send(topic, b"0").result(60)
+        proxy.dropped, proxy.swallowing = 0, True
+        for value in numbered(8, 1):
+            producer.send(topic, value)
+        wait_until(lambda: proxy.dropped == 5, "five batches to be stored")
+        broker.stop()
+        proxy.swallowing = False
+        broker.start()
+    assert values(broker, topic) == numbered(9)
