@@ -190,12 +190,12 @@ class PartitionedLayout(Layout):
 
     def _retain(self, topic: Topic, partition: int, now_ms: int) -> int:
         writer = partial(self._writer, topic, partition)
+        found = self._partition(topic, partition)
         try:
-            found = self._partition(topic, partition)
             return apply_retention(self.site, topic, found, now_ms, writer)
-        except BaseException:
-            self._writers.pop((topic.name, partition), None)
-            raise
+        finally:
+            if stale := self._writers.get((topic.name, partition)):
+                stale.turn = -1  # its segment may be gone
 
     def _retain_after_roll(self, topic: Topic, partition: int) -> None:
         try:

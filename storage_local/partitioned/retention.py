@@ -27,26 +27,31 @@ def apply_retention(
         ends.append(writer().indexer.next_offset)
     held = site.hold(topic.name, partition.number)
     ends = [end for end in ends if held is None or end <= held]
-    if len(ends) == len(bases):
-        if ends[-1] == bases[-1]:  # it held only a torn tail
-            ends.pop()
-        else:
-            writer().roll()  # the empty segment's name keeps the next offset
+    if ends and ends[-1] == bases[len(ends) - 1]:  # the active segment held only a torn tail
+        ends.pop()
     if ends:
         _move_start(partition, ends[-1])
     return len(ends)
 
 
 def _move_start(partition: Partition, start: int) -> None:
-    """An empty file's name records the new start, which tells deleted segments from lost ones."""
+    """An empty file's name records the new start, which tells deleted segments from lost ones.
+
+    No byte is written, so a full disk can still delete.
+    """
     fs, listing = partition.fs, partition.listing()
-    fs.sync(partition.directory)  # or power loss could leave no segment, and offsets restart
-    try:
-        fs.create(partition.start_file(start))
-    except OSError:  # a disk with no inodes left must still be able to delete
-        fs.remove(partition.segment(listing.bases[0]).index)
-        fs.create(partition.start_file(start))
-    fs.sync(partition.directory)
+    oldest = partition.segment(listing.bases[0])
+    # First the log, or a sibling could go on appending to a segment that no longer counts.
+    for path, spare in (
+        (partition.segment(start).log, oldest.index),
+        (partition.start_file(start), oldest.time_index),
+    ):
+        try:
+            fs.create(path)
+        except OSError:  # perhaps no inode is left
+            fs.remove(spare)
+            fs.create(path)
+        fs.sync(partition.directory)
     for name in sorted(listing.names):
         if name[:20].isdecimal() and int(name[:20]) < start:
             fs.remove(f"{partition.directory}/{name}")

@@ -56,21 +56,25 @@ class Segment:
         claimed = self.header_at(bad.position)
         if claimed and claimed.base_offset != bad.offset:
             claimed = None
-        elif claimed and self._is_followed(bad.position, claimed):
-            after = Place(bad.position + claimed.size, claimed.last_offset + 1)
-            if Run(self, after).step() and not Run(self, bad).step():
-                return after
+        if claimed:
+            # A live writer may have finished it since. If not, it most likely has its true length.
+            for place in (bad, Place(bad.position + claimed.size, claimed.last_offset + 1)):
+                batches = Run(self, place).step()
+                if batches and batches[0].header.base_offset == place.offset:
+                    return place
 
         def fits(position: int, header: BatchHeader) -> bool:
+            """The CRC leaves out the base offset, so a neighbour has to vouch for that."""
             offset = header.base_offset
             if not bad.offset <= offset <= self.base + INT32_MAX:
                 return False
-            if position == bad.position:  # the CRC leaves out the base offset: it needs a witness
-                return offset == bad.offset or self._is_followed(position, header)
+            following = self.header_at(position + header.size)
+            if following and following.base_offset == header.last_offset + 1:
+                return True
             if claimed and position < bad.position + claimed.size:
-                # Either the length is wrong, or this is a batch inside a record's value.
-                return offset == claimed.last_offset + 1 or self._is_followed(position, header)
-            return True
+                return offset == claimed.last_offset + 1  # or it is inside a record's value
+            is_contradicted = following is not None and self.dense
+            return position > bad.position and offset > bad.offset and not is_contradicted
 
         found = next_sound(self.fs, self.log, BATCHES, bad.position, fits)
         return Place(found[0], found[1].base_offset) if found else None
@@ -124,10 +128,6 @@ class Segment:
             else:
                 intact = False
         return newest, end if intact else None
-
-    def _is_followed(self, position: int, header: BatchHeader) -> bool:
-        following = self.header_at(position + header.size)
-        return following is not None and following.base_offset == header.last_offset + 1
 
 
 class Run:

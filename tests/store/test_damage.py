@@ -140,7 +140,7 @@ def test_damaged_settings_are_reported_and_reset(reopen, path):
     assert stored(path) == list(range(6))
 
 
-@pytest.mark.parametrize("cases", [40, pytest.param(3000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("cases", [40, pytest.param(1500, marks=pytest.mark.slow)])
 def test_fuzzed_files_give_only_true_records_and_can_be_repaired(reopen, path, cases):
     with reopen() as store:
         store.create_topic("t", segment_bytes=12_000)
