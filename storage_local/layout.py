@@ -7,6 +7,7 @@ DiskError. A layout gets only topics and partitions that exist.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from itertools import chain
 from typing import ClassVar, NamedTuple
 
 from attrs import Factory, define, frozen
@@ -14,8 +15,9 @@ from attrs import Factory, define, frozen
 from .errors import CodecError, DamageError, InvalidBatchError, StoreError
 from .fs import FileSystem
 from .records.decoder import decode_body
-from .records.header import BatchHeader
+from .records.header import CODEC_MASK, BatchHeader
 from .records.record import Record
+from .records.tags import Tags
 from .topics import Topic
 
 Buffers = Sequence[bytearray | memoryview]
@@ -37,6 +39,11 @@ class StoredBatch(NamedTuple):
             return decode_body(self.header, self.data, from_offset, control)
         except InvalidBatchError as error:
             raise DamageError(self.path, self.position, str(error)) from None
+
+    def tagged(self, tags: Tags, from_offset: int = 0) -> list[Record]:
+        """The records that pass a tag filter."""
+        records = self.records(from_offset)
+        return records if tags is None else [record for record in records if record.tag in tags]
 
 
 class Cursor(ABC):
@@ -109,8 +116,26 @@ class Layout(ABC):
         return {}
 
     @abstractmethod
-    def cursor(self, topic: Topic, partition: int, offset: int) -> Cursor:
-        """Offset 0 means the log's start. Polling any other deleted one is an OffsetGoneError."""
+    def cursor(self, topic: Topic, partition: int, offset: int, tags: Tags = None) -> Cursor:
+        """Offset 0 means the log's start. Polling any other deleted one is an OffsetGoneError.
+
+        The cursor may pass over batches that hold none of `tags`. The caller filters the records.
+        """
+
+    def find_by_key(
+        self, topic: Topic, key: bytes, since_ms: int, until_ms: int
+    ) -> Iterator[tuple[int, Record]]:
+        """As `Store.find_by_key`. This scans; a layout with a key index overrides it."""
+        for partition in range(topic.num_partitions):
+            start = self.offset_for_time(topic, partition, since_ms)
+            if start is None:
+                continue
+            # No stop at `until_ms`: a later record may carry an earlier time.
+            for batch in chain.from_iterable(iter(self.cursor(topic, partition, start).poll, [])):
+                if batch.header.attributes & CODEC_MASK or key in bytes(batch.data):
+                    for record in batch.records(start):
+                        if record.key == key and since_ms <= record.timestamp_ms <= until_ms:
+                            yield partition, record
 
     @abstractmethod
     def start_offset(self, topic: Topic, partition: int) -> int: ...

@@ -2,16 +2,18 @@
 
 import time
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from functools import wraps
 from itertools import chain
 from pathlib import Path
 from typing import ParamSpec, TypeVar
 
 from .directory import DEFAULT_LAYOUT, layout_class, read_marker
-from .errors import StoreError, UnknownTopicError, disk_error
+from .errors import InvalidArgumentError, StoreError, UnknownTopicError, disk_error
 from .journal import recovery
 from .layout import Cursor, Layout, Site, StoredBatch
 from .records.record import Record
+from .records.tags import parse_tags
 from .topics import INT64_MAX, MAX_PARTITIONS, Catalog, Topic, check_number, check_topic_name
 
 _Arguments = ParamSpec("_Arguments")
@@ -69,35 +71,59 @@ class StoreReader:
         raise UnknownTopicError(f"there is no topic {name!r} in {self.path}")
 
     def read(
-        self, topic: str, partition: int, offset: int = 0, *, follow: bool = False
+        self,
+        topic: str,
+        partition: int,
+        offset: int = 0,
+        *,
+        follow: bool = False,
+        tags: str | None = None,
+        since_ms: int | None = None,
     ) -> Iterator[Record]:
         """The records from `offset` on; 0 means from the oldest that is kept.
 
         With `follow`, wait for more, and for the partition to exist, until the store is closed.
+        `tags` is a filter such as "TagA || TagB". `since_ms` replays from the first record
+        stamped at or after that time.
         """
-        batches = self.read_batches(topic, partition, offset, follow=follow)
-        return chain.from_iterable(batch.records(offset) for batch in batches)
+        wanted = parse_tags(tags)
+        if since_ms is not None:
+            check_number("offset", offset, 0)
+            with suppress(UnknownTopicError):  # raised below, unless we are to wait for it
+                offset = max(offset, self._replay_offset(topic, partition, since_ms))
+        batches = self._batches(topic, partition, offset, follow, tags)
+        return chain.from_iterable(batch.tagged(wanted, offset) for batch in batches)
 
     def read_batches(
         self, topic: str, partition: int, offset: int = 0, *, follow: bool = False
     ) -> Iterator[StoredBatch]:
         """Like `read`, but whole batches as stored. The first may begin before `offset`."""
-        try:
-            cursor = self.cursor(topic, partition, offset)
-        except UnknownTopicError:
-            if not follow:
-                raise
-            cursor = None
-        if cursor and not follow:
-            return chain.from_iterable(iter(cursor.poll, []))
-        return self._follow(cursor, topic, partition, offset)
+        return self._batches(topic, partition, offset, follow, None)
 
     @typed_errors
-    def cursor(self, topic: str, partition: int, offset: int = 0) -> Cursor:
-        """A place to `poll()` for batches without waiting, for a reader of many partitions."""
+    def cursor(
+        self, topic: str, partition: int, offset: int = 0, *, tags: str | None = None
+    ) -> Cursor:
+        """A place to `poll()` for batches without waiting, for a reader of many partitions.
+
+        It may pass over batches in which no record passes the filter `tags`.
+        """
         check_number("offset", offset, 0)
         found = self._topic_with(topic, partition)
-        return self.layout.cursor(found, partition, offset)
+        return self.layout.cursor(found, partition, offset, parse_tags(tags))
+
+    def find_by_key(
+        self, topic: str, key: bytes | str, since_ms: int | None = None, until_ms: int | None = None
+    ) -> Iterator[tuple[int, Record]]:
+        """(partition, record) for each record with this key, by partition and then by offset.
+
+        Only those stamped from `since_ms` to `until_ms`, both included.
+        """
+        since_ms = -INT64_MAX if since_ms is None else since_ms
+        until_ms = INT64_MAX if until_ms is None else until_ms
+        check_number("since_ms", since_ms, -INT64_MAX)
+        check_number("until_ms", until_ms, since_ms)
+        return self._found_by_key(self.topic(topic), _key_bytes(key), since_ms, until_ms)
 
     @typed_errors
     def start_offset(self, topic: str, partition: int) -> int:
@@ -132,13 +158,40 @@ class StoreReader:
         """
         return recovery.count_waiting(self)
 
+    def _replay_offset(self, topic: str, partition: int, since_ms: int) -> int:
+        check_number("since_ms", since_ms, -INT64_MAX)
+        end = self.end_offset(topic, partition)  # first, so that what comes meanwhile is read
+        found = self.offset_for_time(topic, partition, since_ms)
+        return end if found is None else found
+
+    def _found_by_key(
+        self, topic: Topic, key: bytes, since_ms: int, until_ms: int
+    ) -> Iterator[tuple[int, Record]]:
+        try:
+            yield from self.layout.find_by_key(topic, key, since_ms, until_ms)
+        except OSError as error:
+            raise disk_error(error) from error
+
+    def _batches(
+        self, topic: str, partition: int, offset: int, follow: bool, tags: str | None
+    ) -> Iterator[StoredBatch]:
+        try:
+            cursor = self.cursor(topic, partition, offset, tags=tags)
+        except UnknownTopicError:
+            if not follow:
+                raise
+            cursor = None
+        if cursor and not follow:
+            return chain.from_iterable(iter(cursor.poll, []))
+        return self._follow(cursor, topic, partition, offset, tags)
+
     def _follow(
-        self, cursor: Cursor | None, topic: str, partition: int, offset: int
+        self, cursor: Cursor | None, topic: str, partition: int, offset: int, tags: str | None
     ) -> Iterator[StoredBatch]:
         pause = _SHORTEST_PAUSE
         while not self._closed:
             if cursor is None and (found := self._find(topic)) and partition < found.num_partitions:
-                cursor = self.layout.cursor(found, partition, offset)
+                cursor = self.layout.cursor(found, partition, offset, parse_tags(tags))
             if cursor and (batches := cursor.poll()):
                 yield from batches
                 pause = _SHORTEST_PAUSE
@@ -186,3 +239,10 @@ class StoreReader:
     def _check_open(self) -> None:
         if self._closed:
             raise StoreError(f"the store at {self.path} is closed")
+
+
+def _key_bytes(key: bytes | str) -> bytes:
+    try:
+        return key.encode() if isinstance(key, str) else bytes(memoryview(key))
+    except (TypeError, UnicodeEncodeError):
+        raise InvalidArgumentError(f"key must be bytes or valid text, not {key!r:.60}") from None

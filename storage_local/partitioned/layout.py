@@ -13,6 +13,7 @@ from ..drain import OPENING, Write, number_batches
 from ..errors import OffsetGoneError, StoreError, disk_error
 from ..fs import write_error
 from ..layout import Buffers, Cursor, Finding, Layout, Report, Site, StoredBatch
+from ..records.tags import Tags
 from ..segment import warn
 from ..topics import Topic, is_topic_name
 from .checking import check_partition, index_entries, survey
@@ -44,7 +45,7 @@ class PartitionedLayout(Layout):
                 counts[topic] = number + 1
         return counts
 
-    def cursor(self, topic: Topic, partition: int, offset: int) -> Cursor:
+    def cursor(self, topic: Topic, partition: int, offset: int, tags: Tags = None) -> Cursor:
         return PartitionCursor(self._partition(topic, partition), offset)
 
     def start_offset(self, topic: Topic, partition: int) -> int:

@@ -37,8 +37,10 @@ class Record:
     @property
     def tag(self) -> str | None:
         """The `tag` that the record was sent with, if any."""
-        for name, value in reversed(self.headers):
-            if name == TAG_HEADER:
+        flat = self._flat_headers
+        for index in range(len(flat) - 2, -1, -2):
+            if flat[index] == TAG_HEADER:
+                value = flat[index + 1]
                 return None if value is None else value.decode("utf-8", "replace")
         return None
 
