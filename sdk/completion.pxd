@@ -9,6 +9,7 @@ cdef class Reporter:
     cdef readonly object callbacks
     cdef readonly dict unseen
     cdef public bint inherited
+    cdef public object pass_time
 
 
 @cython.final

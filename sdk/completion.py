@@ -3,12 +3,14 @@
 Everything here changes under the producer's lock. Once `done`, it may be read without.
 """
 
+from collections.abc import Callable
+
 from .callbacks import Call, CallbackThread
 from .errors import DeliveryError, UndeliveredError
 from .mutex import Mutex
 from .receipt import Ack, Receipt
 from .routing.queue import Queue
-from .waiting import Wake
+from .waiting import Wait, Wake, until
 
 
 class Reporter:
@@ -21,6 +23,14 @@ class Reporter:
         self.unseen: dict[str, int] = {}
         #: True in a forked child, where nothing inherited will ever complete.
         self.inherited = False
+        #: A target for tests replaces `until` with this, to run its own clock while a caller waits.
+        self.pass_time: Callable[[Callable[[], object], Wake, float], Wait[bool]] | None = None
+
+    def until(self, condition: Callable[[], object], wake: Wake, deadline: float) -> Wait[bool]:
+        """Wait for something that takes time on the producer's clock."""
+        if self.pass_time is None:
+            return until(condition, deadline)
+        return self.pass_time(condition, wake, deadline)
 
     def take_unseen(self) -> UndeliveredError | None:
         causes = {cause: count for cause, count in self.unseen.items() if count}

@@ -9,7 +9,7 @@ from .completion import Completion
 from .config.checks import wrong_type
 from .errors import DeliveryError, ProducerError, WaitTimeoutError
 from .receipt import Receipt
-from .waiting import Wait, Wake, block_on, deadline_after, until
+from .waiting import Wait, Wake, block_on, deadline_after
 
 
 class Delivery:
@@ -94,7 +94,7 @@ class Delivery:
                 return True
             self._completion.add_wake(wake)
         try:
-            return (yield from until(self.done, deadline))
+            return (yield from reporter.until(self.done, wake, deadline))
         finally:
             if not self._completion.done:
                 with reporter.lock:

@@ -35,9 +35,13 @@ def admit(
             return _drop(engine, draft)
         raise BufferFullError(_full(engine))
     claim = Claim(wake)
+
+    def may_go_on() -> bool:
+        return claim.granted or not engine.gate.accepting
+
     try:
         while (delivery := _offer(engine, topic, draft, claim)) is None:
-            if not (yield from until(lambda: claim.granted or not engine.gate.accepting, deadline)):
+            if not (yield from engine.reporter.until(may_go_on, wake, deadline)):
                 waited = f"after max_block_ms ({engine.config.max_block_ms:g})"
                 raise BufferFullError(f"{_full(engine)} {waited}")
         return delivery

@@ -45,6 +45,7 @@ class Engine:
         #: Nobody is waiting in close(), so the sender must report what was lost.
         self._unattended = False
         self.was_open_at_fork = False
+        transport.attach(self)
         process.register(self)
         self.sender.start()
 

@@ -32,6 +32,8 @@ if TYPE_CHECKING:
     from storage_local.journal.writer import Journal
 
     from ..accumulator.batch import ProducerBatch
+    from ..config.producer import Config
+    from ..engine.engine import Engine
 
 
 @frozen(kw_only=True)
@@ -144,6 +146,9 @@ class Transport(ABC):
     def check_topic(self, topic: str) -> None:
         """Raise InvalidValueError if the target cannot have this topic. Any thread; no I/O."""
 
+    def attach(self, engine: "Engine") -> None:  # noqa: B027
+        """Meet the engine, before its sender starts. A target for tests keeps time for it."""
+
     def metrics(self) -> dict[str, float]:
         """Figures to add to the producer's. Any thread."""
         return {}
@@ -163,3 +168,11 @@ class Transport(ABC):
     def settle(self, half: Half, receipt: Receipt, commit: bool) -> None:
         """Commit or roll back a delivered half message. Any thread; may block."""
         raise InvalidValueError("this target does not support a transactional message")
+
+
+class SharedTarget(ABC):
+    """A target that is an object in this process, as in sdk.testing."""
+
+    @abstractmethod
+    def _connect(self, config: "Config") -> Transport:
+        """A transport for one more producer."""

@@ -11,9 +11,9 @@ from storage_local.records.codecs import get_codec
 from ..config.checks import wrong_type
 from ..config.producer import Config
 from ..errors import InvalidValueError
-from .base import Transport
+from .base import SharedTarget, Transport
 
-Target = str | os.PathLike[str]
+Target = str | os.PathLike[str] | SharedTarget
 
 _FORMS = "a directory, commitlog:PATH, kafka://host:port or rocketmq://host:port"
 _ADDRESS = re.compile(r"(?:\[([0-9A-Fa-f:.]+)\]|([\w.-]+)):([0-9]{1,5})")
@@ -27,6 +27,8 @@ def transport_opener(target: Target | Transport, config: Config) -> Callable[[],
         raise InvalidValueError(f"compression_type: {error}") from None
     if isinstance(target, Transport):
         return lambda: target
+    if isinstance(target, SharedTarget):
+        return partial(target._connect, config)
     if not isinstance(target, str | os.PathLike):
         raise wrong_type("target", _FORMS, target)
     if not isinstance(target, str):

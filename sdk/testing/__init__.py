@@ -1,0 +1,6 @@
+"""For unit tests: targets in memory, on a clock that the test moves. The producer is real."""
+
+from .ledger import SentBatch, SentRecord
+from .targets import MemoryCluster, MemoryTarget
+
+__all__ = ["MemoryCluster", "MemoryTarget", "SentBatch", "SentRecord"]

@@ -1,0 +1,170 @@
+"""Scripted brokers, and one producer's transport to them. They do no I/O."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from math import inf, nextafter
+from queue import SimpleQueue
+
+from attrs import Factory, define, evolve, frozen
+
+from storage_local import StoreError
+from storage_local.topics import check_topic_name
+
+from ..accumulator.batch import ProducerBatch
+from ..config.producer import Config
+from ..engine.engine import Engine
+from ..errors import InvalidValueError
+from ..message import Delay, Half, Message
+from ..receipt import Ack, Receipt
+from ..routing.queue import Queue
+from ..transport.base import Delivered, Event, Failed, Limits, Routed, Shipment, Transport
+from ..waiting import Wait, Wake, until
+from .clock import ManualClock
+from .ledger import Ledger, hiding_header
+
+
+@frozen
+class Fault:
+    reason: str
+    retriable: bool = True
+    stored: bool = False
+    #: None means any.
+    broker: str | None = None
+
+
+@define
+class Broker:
+    latency_ms: float = 0
+    down: bool = False
+
+
+@define
+class Script:
+    """What the producers of one target share."""
+
+    brokers: dict[str, Broker]
+    limits: Limits
+    auto_advance: bool
+    clock: ManualClock = Factory(ManualClock)
+    ledger: Ledger = Factory(Ledger)
+    faults: deque[Fault] = Factory(deque)
+    queue_counts: dict[str, int] = Factory(dict)
+    lock: threading.Lock = Factory(threading.Lock)
+
+    def take_fault(self, broker: str) -> Fault | None:
+        if self.brokers[broker].down:
+            return Fault(f"broker {broker!r} is down")
+        fault = next((each for each in self.faults if each.broker in (None, broker)), None)
+        if fault is not None:
+            self.faults.remove(fault)
+        return fault
+
+
+class MemoryTransport(Transport):
+    engine: Engine
+
+    def __init__(self, script: Script, config: Config, queues_per_broker: int) -> None:
+        self.limits = script.limits
+        self.clock = script.clock
+        self._script = script
+        self._config = config
+        self._queues_per_broker = queues_per_broker
+        #: Answers on their way back, each with its time of arrival.
+        self._answers: list[tuple[float, Event]] = []
+        self._wakes: SimpleQueue[None] = SimpleQueue()
+
+    def attach(self, engine: Engine) -> None:
+        self.engine = engine
+        engine.accumulator.chance.seed(0)  # the first queue and the backoffs: the same on each run
+        engine.reporter.pass_time = self._pass_time
+        self._script.clock.connections.append(self)
+
+    def next_deadline(self) -> float:
+        engine = self.engine
+        arrivals = [arrival for arrival, _ in self._answers]
+        return min(engine.accumulator.due, engine.expiry.due, engine.routes.due, *arrivals)
+
+    def check_topic(self, topic: str) -> None:
+        try:
+            check_topic_name(topic)
+        except StoreError as error:
+            raise InvalidValueError(str(error)) from None
+
+    def request_route(self, topic: str) -> None:
+        count = self._script.queue_counts.setdefault(topic, self._queues_per_broker)
+        queues = [Queue(number, name) for name in self._script.brokers for number in range(count)]
+        self._answers.append((self.clock.now(), Routed(topic, queues)))
+
+    def submit(self, shipments: Sequence[Shipment]) -> None:
+        with self._script.lock:
+            for shipment in shipments:
+                self._answers += [self._answer(batch) for batch in shipment.batches]
+
+    def poll(self, timeout: float | None) -> Sequence[Event]:
+        if timeout != 0 and not self._arrived():
+            self._wakes.get()  # the timeout is on the manual clock, which wakes us when it moves
+        while not self._wakes.empty():
+            self._wakes.get()
+        now = self.clock.now()
+        arrived = [event for arrival, event in self._answers if arrival <= now]
+        self._answers = [answer for answer in self._answers if answer[0] > now]
+        self._script.clock.answers += len(arrived)
+        return arrived
+
+    def wake(self) -> None:
+        self._wakes.put(None)
+
+    def close(self) -> None:
+        self._script.clock.connections.remove(self)
+
+    def abandon(self) -> None:
+        if self in self._script.clock.connections:
+            self.close()
+
+    def defer(self, message: Message, until: Delay | Half) -> Message:
+        return evolve(message, headers=(*message.headers, hiding_header(until)))
+
+    def settle(self, half: Half, receipt: Receipt, commit: bool) -> None:
+        self._script.ledger.verdicts.setdefault(half.transaction_id, commit)
+
+    def _arrived(self) -> bool:
+        return any(arrival <= self.clock.now() for arrival, _ in self._answers)
+
+    def _pass_time(
+        self, condition: Callable[[], object], wake: Wake, deadline: float
+    ) -> Wait[bool]:
+        if self._script.auto_advance or not self.engine.gate.accepting:
+            return self._script.clock.pass_time(condition, wake, deadline)
+        return until(condition, deadline)
+
+    def _answer(self, batch: ProducerBatch) -> tuple[float, Event]:
+        """A batch reaches its broker at once. The latency is all in the answer."""
+        script, broker = self._script, self._script.brokers[batch.queue.broker]
+        one_way = self._config.acks == 0
+        fault = script.take_fault(batch.queue.broker)
+        wait_ms = 0 if broker.down or one_way else broker.latency_ms
+        if wait_ms > self._config.request_timeout_ms:
+            wait_ms = self._config.request_timeout_ms
+            fault = Fault("request_timeout_ms ran out", stored=fault is None or fault.stored)
+        batch.on_the_wire = not broker.down
+        offset = self._enter(batch, fault)
+
+        now = self.clock.now()
+        # Rounded up, so that the latency which the producer measures is never below the script's.
+        arrival = nextafter(now + wait_ms / 1000, inf) if wait_ms else now
+        if fault is None or (one_way and not broker.down):  # one-way, a refusal is never heard
+            return arrival, Delivered([batch], Ack(None if one_way else offset))
+        return arrival, Failed([batch], fault.reason, fault.retriable, fault.stored)
+
+    def _enter(self, batch: ProducerBatch, fault: Fault | None) -> int | None:
+        """Return the batch's offset. Kafka knows a batch that it has stored; RocketMQ does not."""
+        earlier: int | None = None if self.limits.queues_belong_to_brokers else batch.note
+        store = earlier is None and (fault is None or fault.stored)
+        error = None if fault is None else fault.reason
+        offset = self._script.ledger.enter(
+            batch.topic, batch.queue, bytes(batch.seal()), self._script.clock.now_ms(), store, error
+        )
+        if store:
+            batch.note = offset
+        return offset if store else earlier
