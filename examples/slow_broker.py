@@ -7,7 +7,7 @@ from sdk.testing import MemoryCluster
 
 BROKERS = ["broker-a", "broker-b", "broker-c"]
 
-cluster = MemoryCluster(BROKERS)
+cluster = MemoryCluster(BROKERS, queues_per_broker=1)
 with Producer(cluster, batching=False, avoid_slow_brokers=True) as producer:
     print("second", *BROKERS, sep="  ")
     for second in range(10):

@@ -48,8 +48,8 @@ class ProducerBatch:
         self.on_the_wire = False
         #: An earlier attempt may have stored it.
         self.in_doubt = False
-        #: The broker on which the latest attempt failed.
-        self.failed_on: str | None = None
+        #: The brokers on which it has failed, the latest last.
+        self.failed_on: tuple[str, ...] = ()
         #: For the transport's own use.
         self.note: Any = None
         self.compressed: bytearray | None = None

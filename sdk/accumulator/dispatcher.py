@@ -120,9 +120,10 @@ class Dispatcher:
 
     def _retry(self, batch: ProducerBatch, now: float) -> None:
         lane = batch.lane
-        broker = batch.failed_on = batch.queue.broker
-        # Another broker deserves a try at once, but not a hot loop if they all fail.
-        moves = not lane.pinned and batch.attempts == 1 and lane.topic.has_other_broker(broker)
+        broker = batch.queue.broker
+        batch.failed_on = (*[name for name in batch.failed_on if name != broker], broker)
+        # Each other broker deserves one try at once, but not a hot loop if they all fail.
+        moves = not lane.pinned and lane.topic.has_other_broker(batch.failed_on)
         batch.ready_at = now if moves else now + self.backoff.after(batch.attempts)
         lane.returned.append(batch)
         self._accumulator.tally.retried += batch.builder.record_count
@@ -130,9 +131,9 @@ class Dispatcher:
     def _leave_bad_broker(self, lane: Lane, now: float) -> None:
         head = lane.waiting[0]
         broker = lane.queue.broker
-        if lane.queue.available and (head.failed_on != broker or head.ready_at > now):
+        if lane.queue.available and (head.failed_on[-1:] != (broker,) or head.ready_at > now):
             return
-        refuge = lane.topic.lane_away_from(broker)
+        refuge = lane.topic.lane_away_from((*head.failed_on, broker))
         if refuge is None:
             return
         if lane.open is not None:

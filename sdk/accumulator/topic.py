@@ -87,17 +87,20 @@ class Topic:
             self.sticky = None
             self._sticky_bytes = 0
 
-    def has_other_broker(self, broker: str) -> bool:
-        return any(queue.broker != broker and queue.available for queue in self.queues)
+    def has_other_broker(self, brokers: Collection[str]) -> bool:
+        return any(queue.broker not in brokers and queue.available for queue in self.queues)
 
-    def lane_away_from(self, broker: str) -> Lane | None:
-        """An unpinned lane on another broker; a healthy one if there is any."""
+    def lane_away_from(self, brokers: Sequence[str]) -> Lane | None:
+        """An unpinned lane on another broker; a healthy one if there is any.
+
+        Failing that, on the earliest of `brokers` that has one, but never on the last.
+        """
         for queues in (self.healthy, self.queues):
-            others = [queue for queue in queues if queue.broker != broker and queue.available]
+            others = [queue for queue in queues if queue.broker not in brokers and queue.available]
             if others:
                 self._refuges += 1  # not `_turn`, which would make the sticky lane skip queues
                 return self._unpinned_lane(others[self._refuges % len(others)])
-        return None
+        return self.lane_away_from(brokers[1:]) if len(brokers) > 1 else None
 
     def _unpinned_lane(self, queue: Queue) -> Lane:
         return self._lanes[self._identity(queue, False)]

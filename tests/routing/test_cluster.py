@@ -93,12 +93,13 @@ def test_a_one_way_send_never_hears_of_a_refusal(cluster):
 @each_grouping
 def test_a_retry_avoids_the_broker_that_just_failed(cluster, selector, batching):
     cluster.fail_next(6)
-    Producer(cluster, batching=batching, selector=selector()).send("t", b"x").result()
+    producer = Producer(cluster, batching=batching, selector=selector())
+    producer.send("t", b"x").result()
     attempts = cluster.attempts()
     assert len(attempts) == 7
     assert all(one.broker != after.broker for one, after in pairwise(attempts))
-    assert attempts[1].sent_at_ms == attempts[0].sent_at_ms
-    assert attempts[2].sent_at_ms > attempts[1].sent_at_ms  # no hot loop when they all fail
+    assert attempts[2].sent_at_ms == attempts[0].sent_at_ms
+    assert attempts[3].sent_at_ms > attempts[2].sent_at_ms  # no hot loop when they all fail
 
 
 @each_unpinned

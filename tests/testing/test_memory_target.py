@@ -160,7 +160,8 @@ def test_close_ends_under_a_frozen_clock(auto_advance):
 
 def test_without_auto_advance_a_waiting_thread_leaves_the_clock_alone():
     with MemoryTarget(auto_advance=False) as target, ThreadPoolExecutor() as pool:
-        delivery = Producer(target).send("t", b"x")
+        producer = Producer(target)
+        delivery = producer.send("t", b"x")
         waiting = pool.submit(delivery.result)
         with pytest.raises(WaitTimeoutError):
             delivery.result(timeout=0.01)
