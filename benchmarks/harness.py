@@ -51,6 +51,12 @@ def percentile(values: Sequence[float], share: float) -> float:
     return sorted(values)[min(len(values) - 1, int(len(values) * share))]
 
 
+def peak_mib() -> float:
+    """This process's peak resident memory. `ru_maxrss` would count its parent's too."""
+    status = Path("/proc/self/status").read_text()
+    return int(status.partition("VmHWM:")[2].split()[0]) / 1024
+
+
 def print_table(heading: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
     """Print Markdown, ready for the docs."""
     cells = [[str(cell) for cell in row] for row in (heading, *rows)]

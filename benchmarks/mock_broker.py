@@ -4,18 +4,20 @@ It checks neither CRCs nor sequences and keeps only the newest few megabytes, so
 client under test very little. It proves nothing about encoding.
 """
 
+import ctypes
 import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
-from confluent_kafka import Consumer, Producer, TopicPartition
+from confluent_kafka import Consumer, TopicPartition, cimpl
 
 
 @contextmanager
-def mock_broker() -> Iterator[str]:
-    """Yield the `host:port` of a fresh mock broker."""
-    command = [sys.executable, "-m", __name__]
+def mock_broker(**partitions: int) -> Iterator[str]:
+    """Yield the `host:port` of a fresh mock broker. A topic not named here gets 4 partitions."""
+    command = [sys.executable, "-m", __name__, *(f"{t}={n}" for t, n in partitions.items())]
     with subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
     ) as mock:
@@ -36,12 +38,24 @@ def stored_count(address: str, topic: str) -> int:
         consumer.close()
 
 
-def _serve_until_stdin_closes() -> None:
-    owner = Producer({"test.mock.num.brokers": 1, "log_level": 0})
-    (broker,) = owner.list_topics(timeout=30).brokers.values()
-    print(f"{broker.host}:{broker.port}", flush=True)
+def _serve_until_stdin_closes(topics: list[str]) -> None:
+    library = ctypes.CDLL(cimpl.__file__)  # only the C interface can set a partition count
+
+    def call(name: str, returns: type[ctypes.c_void_p | ctypes.c_char_p], *args: object) -> Any:
+        function = getattr(library, f"rd_kafka_{name}")
+        function.restype = returns
+        return returns(function(*args))
+
+    settings = call("conf_new", ctypes.c_void_p)
+    library.rd_kafka_conf_set(settings, b"log_level", b"0", None, 0)
+    owner = call("new", ctypes.c_void_p, 0, settings, None, 0)
+    cluster = call("mock_cluster_new", ctypes.c_void_p, owner, 1)
+    for topic in topics:
+        name, count = topic.split("=")
+        library.rd_kafka_mock_topic_create(cluster, name.encode(), int(count), 1)
+    print(call("mock_cluster_bootstraps", ctypes.c_char_p, cluster).value.decode(), flush=True)
     sys.stdin.read()
 
 
 if __name__ == "__main__":
-    _serve_until_stdin_closes()
+    _serve_until_stdin_closes(sys.argv[1:])

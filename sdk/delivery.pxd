@@ -4,8 +4,6 @@ from .completion cimport Completion
 
 
 @cython.final
-@cython.no_gc
-@cython.freelist(64)
 cdef class Delivery:
     cdef Completion _completion
     cdef long long _timestamp_ms

@@ -11,7 +11,15 @@ from .errors import DeliveryError, ProducerError, WaitTimeoutError
 from .receipt import Receipt
 from .waiting import Wait, Wake, block_on, deadline_after
 
+try:
+    import cython
+except ImportError:
+    from . import uncompiled as cython  # type: ignore[no-redef]
 
+
+@cython.no_gc
+@cython.freelist(16)
+@cython.cclass
 class Delivery:
     """The outcome of one send(), with the methods of a `concurrent.futures.Future`."""
 

@@ -68,6 +68,9 @@ class DeliveryError(ProducerError):
 
     def _caused_by(self, cause: BaseException | None) -> "DeliveryError":
         self.__cause__ = cause
+        while cause is not None and cause.__traceback__ is not None:
+            cause.__traceback__ = None  # its frames would keep the batches alive
+            cause = cause.__cause__ or cause.__context__
         return self
 
 

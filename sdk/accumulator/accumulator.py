@@ -42,7 +42,7 @@ class Accumulator:
         self.batch_size = min(config.batch_size, largest_batch(config)) if config.batching else 0
         codec = get_codec(config.compression_type or "none")
         self._codec = codec if codec.id and limits.takes_compressed_batches else None
-        self._buffers = buffers or HeapBuffers(self.batch_size, config.buffer_memory)
+        self._buffers: Buffers = buffers or HeapBuffers(self.batch_size, config.buffer_memory)
         self._serial = 0
 
         self.budget = Budget(config.buffer_memory)

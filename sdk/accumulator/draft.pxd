@@ -4,8 +4,6 @@ from storage_local.records.builder cimport lone_batch_size
 
 
 @cython.final
-@cython.no_gc
-@cython.freelist(8)
 cdef class Draft:
     cdef readonly str topic
     cdef readonly bytes value, key, headers

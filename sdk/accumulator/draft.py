@@ -5,7 +5,15 @@ from storage_local.records.builder import lone_batch_size
 from ..message import Delay, Half, Message
 from ..routing.choice import Choice
 
+try:
+    import cython
+except ImportError:
+    from .. import uncompiled as cython  # type: ignore[no-redef]
 
+
+@cython.no_gc
+@cython.freelist(16)
+@cython.cclass
 class Draft:
     __slots__ = (
         "alone", "choice", "deferral", "headers", "key", "partition", "size", "timestamp_ms",

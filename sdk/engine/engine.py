@@ -133,8 +133,9 @@ class Engine:
         """The sender has died."""
         self._failure = error
         self.gate.accepting = False
+        traceback = error.__traceback__
         self.abort(f"the sender has died: {error!r}", error)
-        _log.error("the sender has died", exc_info=error)
+        _log.error("the sender has died", exc_info=error.with_traceback(traceback))
 
     def sender_ended(self) -> None:
         with self.lock:
