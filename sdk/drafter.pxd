@@ -13,9 +13,9 @@ cdef object _LAST_PARTITION, _LAST_TIMESTAMP
 cdef class Drafter:
     cdef object _config, _key_serializer, _value_serializer, _selector, _check_message
     cdef Clock _clock
-    cdef Py_ssize_t _largest
+    cdef Py_ssize_t _largest, _unchecked_value_bytes
 
-    @cython.locals(draft=Draft, pairs=list, timestamp=cython.longlong)
+    @cython.locals(draft=Draft, pairs=list, timestamp=cython.longlong, bare=cython.bint)
     cpdef Draft draft(
         self, topic, value, key, headers, partition, timestamp_ms, selector, arg, tag, until
     )

@@ -34,6 +34,7 @@ class Drafter:
         self._value_serializer = config.value_serializer
         self._selector = config.selector
         self._largest = largest_batch(config)
+        self._unchecked_value_bytes = transport.limits.unchecked_value_bytes
         self._check_message: Callable[[Message], None] | None = (
             transport.check_message if transport.limits.checks_messages else None
         )
@@ -73,10 +74,14 @@ class Drafter:
             draft.partition = _number(partition, "partition", _LAST_PARTITION)
             selector = None
 
-        if selector is not None or until is not None or self._check_message is not None:
+        check = self._check_message
+        bare = check is not None and key is None and pairs is None and value is not None
+        if bare and 0 < len(value) <= self._unchecked_value_bytes:
+            check = None
+        if selector is not None or until is not None or check is not None:
             message = _message(draft, pairs, tag)
-            if self._check_message is not None:
-                self._check_message(message)
+            if check is not None:
+                check(message)
             if selector is not None:
                 draft.choice = Choice(selector, message, arg)
             if isinstance(until, Half):

@@ -53,6 +53,8 @@ class Limits:
     routes_are_local: bool = False
     #: True if every record must pass `check_message`.
     checks_messages: bool = False
+    #: Except a record with only a value, of 1 to this many bytes. Checking costs more than sending.
+    unchecked_value_bytes: int = 0
 
 
 class Shipment(NamedTuple):

@@ -7,10 +7,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sdk.transport.rocketmq import remoting
+from sdk.transport.rocketmq import packing, remoting
 from sdk.transport.rocketmq.entries import MessageIds
 from sdk.transport.rocketmq.routes import Route, TopicRoute, parse_route
 from tests.support.rocketmq_wire import json_frame, parse_request
+from tests.support.twins import each_twin
 
 
 def test_a_request_reads_back_in_the_fake_and_in_our_decoder():
@@ -47,6 +48,26 @@ def test_a_damaged_frame_is_a_command_or_a_value_error(binary, at, insert, cut):
 def test_json_of_the_wrong_shape_is_a_value_error(header):
     with pytest.raises(ValueError, match="malformed"):
         remoting.decode(struct.pack(">i", len(header)) + header)
+
+
+@each_twin("twin", packing)
+def test_fields_and_batches_are_laid_out_as_the_protocol_says(twin):
+    fields = {b"a": b"xy", b"": b"", b"long": bytes(70_000)}
+    packed = b"\0\1a\0\0\0\2xy" + bytes(6) + b"\0\4long\0\1\x11\x70" + bytes(70_000)
+    assert twin.pack_fields(fields) == packed
+    assert twin.unpack_fields(packed) == fields
+    member = b"\0\0\1\x46" + bytes(12) + b"\0\0\0\4body\1\x2c" + b"p" * 300
+    assert twin.pack_batch([b"body"] * 2, [b"p" * 300] * 2) == member * 2
+    with pytest.raises(OverflowError):
+        twin.pack_batch([b"body"], [bytes(1 << 16)])
+
+
+@each_twin("twin", packing)
+def test_fields_that_run_past_their_end_are_refused(twin):
+    whole = b"\0\1a\0\0\0\2xy"
+    for data in [whole[:size] for size in range(1, len(whole))] + [b"\0\0\xff\xff\xff\xff"]:
+        with pytest.raises(ValueError, match="do not fit"):
+            twin.unpack_fields(data)
 
 
 def test_ids_never_repeat_and_hold_the_time_since_the_month_began():

@@ -1,6 +1,6 @@
 """A RocketMQ producer's side of the remoting protocol. Each layer uses only those before it.
 
-remoting, entries    bytes to values and back; no I/O
+remoting, entries    bytes to values and back, with `packing` for the inner loops; no I/O
 rules, settings      what RocketMQ can carry, and the options as the wire needs them
 connection           requests and replies to one server
 routes, directory    topics' queues, and the name servers that know them

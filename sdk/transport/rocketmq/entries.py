@@ -1,10 +1,10 @@
-"""A message in RocketMQ's layouts: its id, its properties, and its place in a batch or a log."""
+"""A message in RocketMQ's layouts: its id, its properties, and its entry in a broker's log."""
 
 import os
 import struct
 import time
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from storage_local.records.codecs import MAX_DECOMPRESSED_SIZE, get_codec
 from storage_local.records.record import Record
@@ -20,9 +20,7 @@ CODEC_FLAGS = {"lz4": 0x101, "zstd": 0x201, "gzip": 0x301}
 _COMPRESSED, _CODEC_BITS = 0x1, 0x701
 _WIDE_BORN_HOST, _WIDE_STORE_HOST = 0x10, 0x20
 
-_MEMBER_START = struct.Struct(">I12xI")
-_MEMBER_OVERHEAD = _MEMBER_START.size + 2
-_LOG_ENTRY_START = struct.Struct(">I32xIq")  # magic to born time, from the entry's fifth byte
+_LOG_ENTRY_START = struct.Struct(">I28xIq")  # magic to born time, from the entry's fifth byte
 _LONG_TOPIC_MAGIC = 0xDAA320AB
 _TIMESTAMP = f"\x02{TIMESTAMP_PROPERTY}\x01%d".encode()
 
@@ -69,16 +67,6 @@ def encode_properties(
             properties += b"\x02%b\x01%b" % (label, value or b"")
         encoded.append(properties)
     return encoded
-
-
-def pack_batch(bodies: Sequence[bytes], properties: Sequence[bytes]) -> bytes:
-    """The body of a batch request."""
-    start = _MEMBER_START.pack
-    pieces: list[bytes] = []
-    for body, own in zip(bodies, properties, strict=True):
-        size, own_size = len(body), len(own)
-        pieces += start(_MEMBER_OVERHEAD + size + own_size, size), body, own_size.to_bytes(2), own
-    return b"".join(pieces)
 
 
 def compress(codec: str, body: bytes) -> bytes:

@@ -5,9 +5,10 @@ We write binary headers, which cost a broker least. A server may use either kind
 
 import json
 import struct
-from collections.abc import Mapping
 from enum import IntEnum
 from typing import NamedTuple
+
+from .packing import pack_fields, unpack_fields
 
 LARGEST_FRAME = 16 << 20
 REPLY, ONE_WAY = 1, 2  # bits of a command's flags
@@ -21,9 +22,8 @@ _LONGEST_QUOTE = 300
 _FRAME_START = struct.Struct(">IIhBhiiII")
 _FIXED_HEADER_SIZE = _FRAME_START.size - 8
 _HEADER_START = struct.Struct(">IhBhiiI")
-_SHORT, _INT = struct.Struct(">H"), struct.Struct(">I")
 
-Fields = Mapping[bytes, bytes]
+Fields = dict[bytes, bytes]
 
 
 class Ask(IntEnum):
@@ -95,10 +95,7 @@ class Signer:
 
 
 def encode(code: int, request_id: int, flags: int, fields: Fields, body: bytes) -> bytes:
-    short, long = _SHORT.pack, _INT.pack
-    packed = b"".join(
-        [short(len(name)) + name + long(len(value)) + value for name, value in fields.items()]
-    )
+    packed = pack_fields(fields)
     header_size = _FIXED_HEADER_SIZE + len(packed)
     sizes = 4 + header_size + len(body), _BINARY << 24 | header_size
     start = _FRAME_START.pack(*sizes, code, _PYTHON, _VERSION, request_id, flags, 0, len(packed))
@@ -123,17 +120,10 @@ def decode(frame: bytes) -> Command:
 def _decode_binary(frame: bytes, end: int) -> Command:
     _, code, _, _, request_id, flags, remark_size = _HEADER_START.unpack_from(frame)
     at = _HEADER_START.size + remark_size
+    if at + 4 + int.from_bytes(frame[at : at + 4]) != end:
+        raise ValueError("a header's parts do not add up to it")
     remark = frame[_HEADER_START.size : at].decode(errors="replace")
-    at += 4
-    fields = {}
-    short, long = _SHORT.unpack_from, _INT.unpack_from
-    while at < end:
-        name_end = at + 2 + short(frame, at)[0]
-        value_end = name_end + 4 + long(frame, name_end)[0]
-        fields[frame[at + 2 : name_end]] = frame[name_end + 4 : value_end]
-        at = value_end
-    if at != end:
-        raise ValueError("a header's fields do not fit it")
+    fields = unpack_fields(frame[at + 4 : end])
     return Command(code, request_id, flags, remark, fields, frame[end:])
 
 

@@ -15,7 +15,8 @@ from ...routing.queue import Queue
 from ..base import Delivered, Event, Failed
 from ..network.channel import Broken
 from .connection import REQUEST_WEIGHT, Call, Connection
-from .entries import CODEC_FLAGS, PREPARED, MessageIds, compress, encode_properties, pack_batch
+from .entries import CODEC_FLAGS, PREPARED, MessageIds, compress, encode_properties
+from .packing import pack_batch
 from .receipt import RequestAck, SendStatus, SplitAck
 from .remoting import Ask, Code, Command, Fields
 from .routes import NEW_TOPIC_QUEUES, TEMPLATE_TOPIC

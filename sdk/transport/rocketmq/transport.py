@@ -28,6 +28,7 @@ class RocketMQTransport(Transport):
         queues_belong_to_brokers=True,
         takes_compressed_batches=False,
         checks_messages=True,
+        unchecked_value_bytes=rules.LARGEST_BODY,
     )
 
     def __init__(self, addresses: Sequence[tuple[str, int]], config: Config) -> None:

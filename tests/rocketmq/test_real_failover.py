@@ -1,0 +1,65 @@
+"""A real broker is killed under load, and comes back."""
+
+import itertools
+import time
+
+import pytest
+
+from sdk import Producer
+from sdk.routing import ByHash
+
+pytestmark = pytest.mark.rocketmq
+
+ORDERS = [f"order-{n}" for n in range(8)]
+
+
+def test_unpinned_move_pinned_keep_their_order_and_nothing_acknowledged_is_lost(
+    cluster, eventually
+):
+    cluster.create_topic("failover")
+    numbers, by_hash = itertools.count(), ByHash()
+    unpinned, pinned = [], {order: [] for order in ORDERS}
+
+    def load(rounds):
+        for n in itertools.islice(numbers, rounds):
+            unpinned.append(producer.send("failover", b"%d" % n))
+            for order, sent in pinned.items():
+                sent.append(producer.send("failover", b"%d" % n, key=order, selector=by_hash))
+            if n % 10 == 0:
+                time.sleep(0.002)
+
+    with Producer(
+        cluster.target, batch_size=512, linger_ms=1, delivery_timeout_ms=240_000
+    ) as producer:
+        load(100)
+        producer.flush()
+        assert {each.result().broker for each in unpinned} == {"a", "b"}
+        load(500)
+        cluster.kill("a")
+        try:
+            load(500)
+            assert {each.result(120).broker for each in unpinned[600:]} == {"b"}
+            for sent in pinned.values():
+                if sent[0].result().broker == "b":
+                    sent[-1].result(120)
+            waiting = [sent for sent in pinned.values() if sent[0].result().broker == "a"]
+            assert waiting and not any(sent[-1].done() for sent in waiting)
+        finally:
+            cluster.start_broker("a")
+        load(100)
+
+    receipts = [each.result() for each in itertools.chain(unpinned, *pinned.values())]
+    acknowledged = {(r.message_id, r.broker, r.queue_id, r.offset) for r in receipts}
+    assert len(acknowledged) == 1200 * 9
+
+    def everything():
+        found = cluster.read("failover")
+        places = {(m["id"], m["broker"], m["queue"], m["offset"]) for m in found}
+        return found if acknowledged <= places else None
+
+    found = eventually(everything, pause=0.5)
+    for order in ORDERS:
+        own = [message for message in found if message.get("key") == order]
+        assert len({(message["broker"], message["queue"]) for message in own}) == 1
+        first_copies = dict.fromkeys(int(message["body"]) for message in own)
+        assert list(first_copies) == list(range(1200))

@@ -1,0 +1,93 @@
+import queue
+import threading
+
+import pytest
+
+from sdk import Producer, ProducerError
+from sdk.errors import DeliveryError
+from tests.support.rocketmq_wire import HangUp
+
+
+@pytest.mark.parametrize("acks", ["all", 0])
+def test_commit_shows_a_message_and_rollback_does_not(fake, acks):
+    with Producer(fake.target, acks=acks) as producer:
+        kept, dropped = producer.send_half("t", b"kept"), producer.send_half("t", b"dropped")
+        assert fake.read("t") == []
+        kept.commit()
+        dropped.rollback()
+        assert [message.body for message in fake.read("t")] == [b"kept"]
+    assert sum(len(broker.endings) for broker in fake.brokers.values()) == 2
+
+
+def test_a_commit_that_gets_no_reply_says_so(fake):
+    def hang_up(request, sock):
+        raise HangUp
+
+    with Producer(fake.target) as producer:
+        half = producer.send_half("t", b"v", partition=0)
+        fake.brokers["a"].script.append(hang_up)
+        with pytest.raises(DeliveryError, match=r"commit is unconfirmed.*may be written"):
+            half.commit()
+
+
+def test_closing_ends_a_commit_that_waits(fake):
+    producer = Producer(fake.target)
+    half = producer.send_half("t", b"v", partition=0)
+    fake.brokers["a"].script.append(lambda *_: producer.close(timeout=0))
+    with pytest.raises(DeliveryError, match="when the producer closed"):
+        half.commit()
+
+
+def test_a_commit_after_close_is_refused(fake):
+    with Producer(fake.target) as producer:
+        half = producer.send_half("t", b"v")
+    with pytest.raises(ProducerError, match="closed"):
+        half.commit()
+
+
+def test_a_new_producer_answers_for_the_old_one_without_sending_first(fake, eventually, caplog):
+    broker, body = fake.brokers["a"], b"v" * 5000
+    with Producer(fake.target, producer_group="shop", compression_type="lz4") as producer:
+        half = producer.send_half(
+            "t", body, key="k", headers={"h": "é"}, partition=0, timestamp_ms=5, tag="T"
+        )
+    assert broker.halves[0].born > 5 and not broker.producers
+
+    asked, answers = queue.SimpleQueue(), [None, ZeroDivisionError(), "yes", True]
+
+    def check(message, transaction_id):
+        asked.put((message, transaction_id))
+        if isinstance(answer := answers.pop(0), Exception):
+            raise answer
+        return answer
+
+    with Producer(fake.target, producer_group="shop", check_transaction=check):
+        eventually(lambda: broker.producers)
+        eventually(lambda: broker.endings or (answers and broker.check_back(broker.halves[0])))
+    message, transaction_id = asked.get_nowait()
+    assert (message.topic, message.value, message.key, message.tag) == ("t", body, b"k", "T")
+    assert (message.headers, message.timestamp_ms) == ((("h", "é".encode()),), 5)
+    assert transaction_id == half.transaction_id
+    assert not answers and len(fake.read("t")) == 1
+    assert broker.endings[0]["fromTransactionCheck"] == "true"
+    assert "ZeroDivisionError" in caplog.text and "True, False or None, not str" in caplog.text
+
+
+def test_a_slow_check_holds_up_no_send_and_is_not_asked_twice(fake, eventually):
+    broker, go_on, calls = fake.brokers["a"], threading.Event(), []
+
+    def check(message, transaction_id):
+        calls.append(message.value)
+        return not go_on.wait(60)
+
+    with Producer(fake.target, producer_group="shop", check_transaction=check) as producer:
+        for body in (b"first", b"second"):
+            producer.send_half("t", body, partition=0)
+        eventually(lambda: broker.producers)
+        for index in (0, 0, 1):
+            broker.check_back(broker.halves[index])
+        assert producer.send("t", b"plain", partition=0).result(30).offset == 0
+        go_on.set()
+        eventually(lambda: len(broker.endings) == 2)
+    assert calls == [b"first", b"second"]
+    assert [ending["commitOrRollback"] for ending in broker.endings] == ["12", "12"]
