@@ -140,7 +140,8 @@ def full_disk(outer):
     store.create_topic("t", segment_bytes=100_000)
     end = _fill_until_refused(store, 0)
     _run("mount", "-o", "remount,size=2m", path)
-    assert (full := _fill_until_refused(store, end)) > end
+    full = _fill_until_refused(store, end)
+    assert full > end
     store.close()
     with open_store(path) as store:  # all of this must work with no room at all
         assert stored(path) == list(range(full))
@@ -161,7 +162,8 @@ def no_inodes(outer):
     _run("mount", "-o", "remount,nr_inodes=100", outer.path)
     assert stored(outer.path) == list(range(end))
     store.configure_topic("t", retention_ms=10**14)
-    assert (full := _fill_until_refused(store, end)) > end
+    full = _fill_until_refused(store, end)
+    assert full > end
     with suppress(OSError):  # use up the very last ones
         for n in itertools.count():
             (outer.path / f"other{n}").touch()

@@ -1,6 +1,7 @@
 """Apache Kafka judges our files, and we read its own."""
 
 import random
+import re
 import shutil
 import time
 import uuid
@@ -22,7 +23,7 @@ COMPLAINTS = (
     "isvalid: false",
     "invalid",
     "Non-consecutive",
-    "Non-secutive",
+    "is followed by",
     "ut of order",
     "xception",
 )
@@ -47,6 +48,10 @@ def _dump(files, *options):
 
 
 def _complaints(output):
+    # The tool starts each file at offset -1, so it finds a gap before any segment but the first.
+    output = re.sub(
+        r"Non-consecutive offsets in .*/0*(\d+)\.log\n  -1 is followed by \1\n", "", output
+    )
     return [line for line in output.splitlines() if any(word in line for word in COMPLAINTS)]
 
 
