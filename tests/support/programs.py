@@ -1,0 +1,39 @@
+"""Run a short program in a process of its own, and read what it stored."""
+
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+from storage_local import open_store
+
+ROOT = Path(__file__).parents[2]
+
+
+def start(code, *arguments, **options):
+    prelude = "import os, signal, sys, time\nfrom sdk import *\npath = sys.argv[1]\n"
+    command = [sys.executable, "-c", prelude + textwrap.dedent(code), *map(str, arguments)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen(command, cwd=ROOT, **pipes | options)
+
+
+def run(code, *arguments, **options):
+    with start(code, *arguments, **options) as process:
+        try:
+            stdout, stderr = process.communicate(timeout=120)
+        finally:
+            process.kill()
+    return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
+
+
+def stored(path, topic="t", partition=0):
+    with open_store(path, create=False) as store:
+        return [record.value for record in store.read(topic, partition)]
+
+
+def eventually(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.005)
