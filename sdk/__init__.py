@@ -1,5 +1,7 @@
 """Forebay: a producer for an embedded log, Kafka and RocketMQ."""
 
+from typing import TYPE_CHECKING
+
 from .delivery import Delivery
 from .errors import (
     BufferFullError,
@@ -18,7 +20,22 @@ from .producer import Producer
 from .receipt import Receipt
 from .transactions import HalfMessage
 
+if TYPE_CHECKING:
+    from .aio import AsyncHalfMessage, AsyncProducer
+else:
+
+    def __getattr__(name):
+        """The async facade is imported on first use, because anyio is slow to import."""
+        if name not in ("AsyncHalfMessage", "AsyncProducer"):
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from . import aio
+
+        return getattr(aio, name)
+
+
 __all__ = [
+    "AsyncHalfMessage",
+    "AsyncProducer",
     "BufferFullError",
     "Delivery",
     "DeliveryError",

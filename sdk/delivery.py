@@ -1,8 +1,10 @@
 """What send() returns: one record's place in a Completion. It keeps no payload alive."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from copy import copy
 from functools import partial
+from math import inf
+from typing import Any
 
 from .callbacks import run_callback
 from .completion import Completion
@@ -69,6 +71,14 @@ class Delivery:
             finally:
                 reporter.lock.release()
         run_callback(fn, self)
+
+    def __await__(self) -> Generator[Any, None, Receipt]:
+        """`result()` for asyncio and trio. Cancelling it ends only the wait."""
+        if not self._completion.done:
+            from .awaiting import wait_on  # only async programs pay for importing anyio
+
+            yield from wait_on(partial(self._wait, deadline=inf)).__await__()
+        return self.result()
 
     def __repr__(self) -> str:
         if not self._completion.done:

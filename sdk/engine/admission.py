@@ -19,10 +19,14 @@ _LEAST_WAIT_FOR_A_LOCAL_ROUTE = 1.0  # so that max_block_ms=0 can still create a
 
 
 def admit(
-    engine: Engine, draft: Draft, redraft: Callable[[Message], Draft], wake: Wake
+    engine: Engine,
+    draft: Draft,
+    redraft: Callable[[Message], Draft],
+    wake: Wake,
+    began: float | None = None,
 ) -> Wait[Delivery]:
-    """Closing this wait before it returns sends nothing."""
-    deadline = monotonic() + engine.config.max_block_ms / 1000
+    """Closing this wait before it returns sends nothing. `max_block_ms` counts from `began`."""
+    deadline = (began or monotonic()) + engine.config.max_block_ms / 1000
     topic = yield from _route(engine, draft, wake, deadline)
     if draft.deferral is not None:
         draft = _defer(engine, topic, draft, redraft)

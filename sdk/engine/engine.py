@@ -68,8 +68,11 @@ class Engine:
             raise WaitTimeoutError(f"flush() timed out after {timeout} s, waiting for callbacks")
         self._raise_unseen()
 
-    def close(self, wake: Wake, timeout: float | None) -> Wait[None]:
-        """However this ends, even by an interrupt, the producer is closed with nothing pending."""
+    def close(self, wake: Wake, timeout: float | None, cancellable: bool = False) -> Wait[None]:
+        """However this ends, even by an interrupt, the producer is closed with nothing pending.
+
+        But if it is `cancellable` and is given up, the sender goes on delivering alone.
+        """
         deadline = deadline_after(timeout)
         if self.reporter.inherited:
             self.was_open_at_fork = False
@@ -78,13 +81,17 @@ class Engine:
             self.close_unattended()
             return
         self.gate.accepting = False
-        drained = False
+        drained = left_to_sender = False
         try:
             with self.lock:
                 self.wind_down()
             drained = yield from self._drain(wake, deadline)
+        except GeneratorExit:
+            if cancellable:
+                self._unattended = left_to_sender = True
+            raise
         finally:
-            if not drained:
+            if not (drained or left_to_sender):
                 self.abort("the producer was closed first")
         now = monotonic()
         if drained:

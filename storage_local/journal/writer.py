@@ -93,6 +93,11 @@ class Journal:
             self._lent += 1
         return slot
 
+    def allocate(self, size: int) -> None:
+        """Make room now, so that `reserve` need not touch the disk. Call before any `reserve`."""
+        with suppress(OSError):  # `reserve` will meet it again, and report it
+            self._grow(min(size, self._limit))
+
     def release(self, slot: JournalSlot) -> None:
         slot._vacate()
         self._lent -= 1

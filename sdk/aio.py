@@ -1,0 +1,213 @@
+"""The async facade, for asyncio and trio. send() itself is in async_intake.py.
+
+Waits run on the event loop (awaiting.py). Only what may block, such as opening, takes a thread.
+"""
+
+import os
+import weakref
+from collections.abc import Mapping
+from functools import partial
+from time import monotonic
+from types import TracebackType
+from typing import Any, Self
+
+import anyio
+from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
+from anyio.to_thread import run_sync
+
+from .accumulator.draft import Draft
+from .async_intake import NOT_STARTED, AsyncIntake
+from .awaiting import wait_on
+from .config.build import build_config, options_from_dotted
+from .delivery import Delivery
+from .drafter import Headers
+from .engine import process
+from .engine.admission import admit
+from .engine.link import Link
+from .errors import ProducerClosedError, UndeliveredError
+from .routing.queue import Selector
+from .transactions import HalfMessage, new_half, store_half
+from .transport.targets import Target, transport_opener
+
+# How long a cancelled `async with` still waits for its records. The sender then goes on alone.
+_PATIENCE_WHEN_CANCELLED = 0.5
+_JOURNAL_BYTES_MADE_AHEAD = 32 << 20
+
+
+class AsyncProducer(AsyncIntake):
+    """A `Producer` whose waits are awaited. It takes the same targets and options.
+
+    The tasks of one event loop may share it. Open it with `async with`, or with `start()`.
+    """
+
+    def __init__(self, target: Target, **options: Any) -> None:
+        super().__init__()
+        self._target = target
+        self._config = build_config(options)
+        transport_opener(target, self._config)  # a wrong target raises here, as a wrong option does
+        self._link: Link | None = None
+        self._closed = False
+        self._opening = anyio.Lock()
+        #: While a send is waiting, later ones wait for this, so that they cannot overtake it.
+        self._send_ahead: anyio.Event | None = None
+
+    @classmethod
+    def from_config(
+        cls, target: Target, config: Mapping[str, Any] | str | os.PathLike[str], **options: Any
+    ) -> Self:
+        """Take Kafka's spellings, as `Producer.from_config` does."""
+        return cls(target, **options_from_dotted(config) | options)
+
+    async def start(self) -> None:
+        """Open the target. Starting twice is harmless."""
+        async with self._opening:
+            if self._link is None and not self._closed:
+                await run_sync(self._open)
+        if self._closed:
+            raise ProducerClosedError("the producer is closed")
+
+    async def send_half(
+        self,
+        topic: str,
+        value: Any = None,
+        key: Any = None,
+        headers: Headers = None,
+        partition: int | None = None,
+        timestamp_ms: int | None = None,
+        *,
+        selector: Selector | None = None,
+        arg: Any = None,
+        tag: str | None = None,
+    ) -> "AsyncHalfMessage":
+        """Store a message that no reader sees before its `commit()`, and wait until it is stored.
+
+        If the program dies before deciding, the option `check_transaction` decides.
+        """
+        await checkpoint()
+        link, half = await self._live_link(), new_half()
+        draft = link.drafter.draft(
+            topic, value, key, headers, partition, timestamp_ms, selector, arg, tag, half
+        )
+        return AsyncHalfMessage(await wait_on(partial(store_half, link, half, draft)))
+
+    async def flush(self, timeout: float | None = None) -> None:
+        """Wait for what was accepted so far, as `Producer.flush` does."""
+        await checkpoint()
+        await wait_on(partial(self._started_link().engine.flush, timeout=timeout))
+
+    async def close(self, timeout: float | None = None) -> None:
+        """Refuse new records, flush, and let go of the target, as `Producer.close` does.
+
+        If this is cancelled, the producer is closed and its records are still delivered.
+        """
+        self._closed = True
+        if self._link is not None:
+            await wait_on(partial(self._link.engine.close, timeout=timeout, cancellable=True))
+
+    def metrics(self) -> dict[str, float]:
+        """Totals and averages since the producer opened, under Kafka's names."""
+        return self._started_link().live_engine().metrics()
+
+    async def __aenter__(self) -> Self:
+        await self.start()
+        return self
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if error is None:
+            await self.close()
+            return
+        hurried = not isinstance(error, Exception)  # cancelled, or interrupted
+        try:
+            with anyio.move_on_after(_PATIENCE_WHEN_CANCELLED if hurried else None, shield=hurried):
+                await self.close()
+        except UndeliveredError as undelivered:
+            process.report_loss(undelivered)
+        except anyio.get_cancelled_exc_class():
+            pass  # the task is leaving anyway, and the caller's own exception goes on as itself
+
+    def _open(self) -> None:
+        """On a worker thread, which runs on if the task that waits for it is cancelled."""
+        link = Link(self._target, self._config)
+        weakref.finalize(self, link.close_unattended).atexit = False
+        if (journal := link.engine.transport.journal) is not None:
+            journal.allocate(_JOURNAL_BYTES_MADE_AHEAD)  # or a send would, on the event loop
+        self._link = link
+        self._attach(link.drafter, link.engine.gate)
+        if self._closed:
+            link.close_unattended()
+
+    def _started_link(self) -> Link:
+        if self._link is None:
+            raise ProducerClosedError(NOT_STARTED)
+        return self._link
+
+    async def _live_link(self) -> Link:
+        link = self._started_link()
+        if link.engine.was_open_at_fork:
+            await run_sync(link.live_engine)
+        self._attach(link.drafter, link.engine.gate)
+        return link
+
+    async def _send_slowly(self, draft: Draft) -> Delivery:
+        began = monotonic()
+        await self._wait_for_turn()
+        delivery = self._gate.try_offer(draft)
+        if delivery is not None:
+            return delivery
+        self._send_ahead = ahead = anyio.Event()
+        self._end_turn()
+        try:
+            link = await self._live_link()
+            return await wait_on(
+                partial(admit, link.engine, draft, link.drafter.redraft, began=began)
+            )
+        finally:
+            self._send_ahead = None
+            ahead.set()
+
+    async def _wait_for_turn(self) -> None:
+        if self._send_ahead is None and self._turn_is_over():
+            ended = self._turn_ends
+            await checkpoint()
+            # One new turn for all the tasks that stepped aside, or each would hold the loop anew.
+            if self._turn_ends == ended and self._send_ahead is None:
+                self._begin_turn()
+        elif self._careful_sends:
+            self._careful_sends -= 1
+            await checkpoint_if_cancelled()
+        while self._send_ahead is not None:
+            await self._send_ahead.wait()
+
+
+class AsyncHalfMessage:
+    """A `HalfMessage` for `async with`. A cancelled block is left to `check_transaction`."""
+
+    def __init__(self, half: HalfMessage) -> None:
+        self._half = half
+        #: What `check_transaction` is given. Save it with the work that the message reports.
+        self.transaction_id = half.transaction_id
+
+    async def commit(self) -> None:
+        """Show the message to readers. If this raises, it may be called again."""
+        await run_sync(self._half.commit)
+
+    async def rollback(self) -> None:
+        """Make sure that no reader ever sees the message."""
+        await run_sync(self._half.rollback)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        with anyio.CancelScope(shield=True):
+            await run_sync(self._half.__exit__, kind, error, traceback)

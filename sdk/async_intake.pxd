@@ -1,0 +1,16 @@
+from .accumulator.draft cimport Draft
+from .clock cimport Clock
+from .delivery cimport Delivery
+from .drafter cimport Drafter
+from .engine.gate cimport Gate
+
+
+cdef class AsyncIntake:
+    cdef Drafter _drafter
+    cdef readonly Gate _gate
+    cdef Clock _real_clock
+    cdef bint _started
+    cdef readonly double _turn_ends
+    cdef public int _careful_sends
+
+    cpdef bint _turn_is_over(self) except -1

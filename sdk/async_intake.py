@@ -1,0 +1,74 @@
+"""The async send(). Its common path is compiled, suspends nothing and takes no thread hop."""
+
+from typing import Any
+
+from .accumulator.draft import Draft
+from .clock import Clock
+from .delivery import Delivery
+from .drafter import Drafter, Headers
+from .engine.gate import Gate
+from .errors import ProducerClosedError
+from .routing.queue import Selector
+
+NOT_STARTED = "the producer has not been started: use `async with`, or `await producer.start()`"
+
+# Sends keep the event loop for this many seconds at most, before other tasks get their turn.
+_TURN = 0.001
+# Asking whether the task is cancelled costs more than a send. So only the first sends of a turn
+# ask, and a tight loop finds out when its turn ends.
+_CAREFUL_SENDS = 8
+
+
+class AsyncIntake:
+    def __init__(self) -> None:
+        self._started = False
+        self._real_clock = Clock()
+        self._turn_ends = 0.0
+        self._careful_sends = 0
+
+    async def send(
+        self,
+        topic: str,
+        value: Any = None,
+        key: Any = None,
+        headers: Headers = None,
+        partition: int | None = None,
+        timestamp_ms: int | None = None,
+        *,
+        selector: Selector | None = None,
+        arg: Any = None,
+        tag: str | None = None,
+        delay_ms: int | None = None,
+    ) -> Delivery:
+        """Accept one record, as `Producer.send` does. Await the result for its receipt.
+
+        If this is cancelled, the record is not sent.
+        """
+        if not self._started:
+            raise ProducerClosedError(NOT_STARTED)
+        draft = self._drafter.draft(
+            topic, value, key, headers, partition, timestamp_ms, selector, arg, tag, delay_ms
+        )
+        if not (self._careful_sends or self._turn_is_over()):
+            delivery = self._gate.try_offer(draft)
+            if delivery is not None:
+                return delivery
+        return await self._send_slowly(draft)
+
+    def _attach(self, drafter: Drafter, gate: Gate) -> None:
+        self._drafter = drafter
+        self._gate = gate
+        self._started = True
+
+    def _turn_is_over(self) -> bool:
+        return self._real_clock.now() >= self._turn_ends
+
+    def _begin_turn(self) -> None:
+        self._turn_ends = self._real_clock.now() + _TURN
+        self._careful_sends = _CAREFUL_SENDS
+
+    def _end_turn(self) -> None:
+        self._turn_ends = 0.0
+
+    async def _send_slowly(self, draft: Draft) -> Delivery:
+        raise NotImplementedError
