@@ -12,7 +12,7 @@ FORMAT = 1
 MARKER = "forebay.json"
 DEFAULT_LAYOUT = "partitioned"
 # The layout `name` is this class in the module `name.layout`.
-LAYOUTS = {"partitioned": "PartitionedLayout"}
+LAYOUTS = {"partitioned": "PartitionedLayout", "commitlog": "CommitLogLayout"}
 
 
 def layout_class(name: str) -> type[Layout]:

@@ -33,6 +33,8 @@ class Sample:
         self._files = {file: data for file, data in snapshot(path).items() if data is not False}
 
     def put(self, data):
+        for added in set(self.log.parent.iterdir()) - self._files.keys():
+            added.unlink()
         for file, original in {**self._files, self.log: data}.items():
             file.write_bytes(original)
 

@@ -159,7 +159,7 @@ def test_a_drain_syncs_each_file_once(reopen, fs):
                 [("t", p, [numbered(first + n, 1) for n in range(3)]) for p in range(4)]
             )
         synced = Counter(path for name, path in fs.operations if name == "sync")
-    assert synced == Counter({path for name, path in fs.operations if name == "write"})
+        assert synced == Counter({path for name, path in fs.operations if name == "write"})
     assert synced
 
 
