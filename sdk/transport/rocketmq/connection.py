@@ -3,7 +3,6 @@
 Every Call ends in exactly one `answered` or `failed`, unless it withdraws itself in `request`.
 """
 
-from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
 from math import inf
@@ -23,22 +22,22 @@ _CONNECT_TIMEOUT = 3.0
 _IDLE_TIMEOUT = 60.0
 
 
-class Call(ABC):
-    __slots__ = ()
+class Call:
+    def __init__(self) -> None:
+        #: `request` may change these two.
+        self.one_way = False
+        self.weight = REQUEST_WEIGHT
 
-    one_way = False
-    weight = REQUEST_WEIGHT
-
-    @abstractmethod
     def request(self) -> tuple[int, Fields, bytes] | None:
         """The code, fields and body, asked for when they can leave. None withdraws the call."""
+        raise NotImplementedError
 
-    @abstractmethod
     def answered(self, reply: Command | None) -> None:
         """A one-way call gets None, once the kernel has its bytes."""
+        raise NotImplementedError
 
-    @abstractmethod
-    def failed(self, error: Broken, sent: bool) -> None: ...
+    def failed(self, error: Broken, sent: bool) -> None:
+        raise NotImplementedError
 
 
 class Connection:

@@ -34,6 +34,7 @@ class _Question(Call, Generic[Answer]):
         on_answer: Callable[[Answer | None], None],
         on_failure: Callable[[str], None],
     ) -> None:
+        super().__init__()
         self._servers = servers
         self._untried = deque(servers)
         self._request = request

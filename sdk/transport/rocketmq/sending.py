@@ -7,7 +7,7 @@ acknowledged is noted on the batch, so a retry sends only the rest, under the sa
 import time
 from bisect import bisect_right
 from itertools import accumulate
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
 
 from storage_local.records.parsing import parse_records
 
@@ -69,8 +69,6 @@ class Outbox:
 
 
 class Destination:
-    __slots__ = ("connection", "fields", "outbox", "partition", "queue")
-
     def __init__(
         self, outbox: Outbox, topic: str, queue: Queue, partition: int, connection: Connection
     ) -> None:
@@ -84,25 +82,23 @@ class Destination:
 class _Progress:
     """A batch's `note`. It outlives an attempt."""
 
-    __slots__ = ("acks", "done", "first_id", "id_format")
-
     def __init__(self, id_format: bytes, first_id: int) -> None:
         self.id_format = id_format
         self.first_id = first_id
         self.done = 0
-        self.acks: list[RequestAck] = []
+        self.acks: tuple[RequestAck, ...] = ()
 
 
 class Send(Call):
     """One attempt at one batch."""
 
-    __slots__ = ("_batch", "_count", "_delayed", "_half", "_progress", "_to", "one_way", "weight")
-
     def __init__(self, batch: "ProducerBatch", to: Destination) -> None:
+        Call.__init__(self)
         self._batch = batch
         self._to = to
         if batch.note is None:
-            batch.note = _Progress(*to.outbox.ids.take(batch.record_count, time.time()))
+            ids = self._to.outbox.ids
+            batch.note = _Progress(*ids.take(batch.record_count, time.time()))
         self._progress: _Progress = batch.note
 
     def request(self) -> tuple[int, Fields, bytes] | None:
@@ -143,13 +139,9 @@ class Send(Call):
             # A broker times its check-backs from the born time, and drops a half that looks old.
             born_ms = int(time.time() * 1000)
             properties = encode_properties(records, progress.id_format, first_id, born_ms)
-        bodies = cast("list[bytes]", [record.value for record in records])
+        bodies = [record.value or b"" for record in records]
         if len(data) + len(records) * 2 * _STORED_OVERHEAD > LARGEST_BODY:
-            sizes = (
-                _STORED_OVERHEAD + len(body) + len(own)
-                for body, own in zip(bodies, properties, strict=True)
-            )
-            fitting = max(1, bisect_right(list(accumulate(sizes)), LARGEST_BODY))
+            fitting = _count_fitting(bodies, properties)
             del bodies[fitting:], properties[fitting:]
         return bodies, properties, born_ms
 
@@ -172,7 +164,7 @@ class Send(Call):
                 ack.base_offset = offset
         progress.done += self._count
         if progress.done < self._batch.record_count:
-            progress.acks.append(ack)
+            progress.acks += (ack,)
             return to.connection.ask(self)
         whole = SplitAck(None, [*progress.acks, ack]) if progress.acks else ack
         return to.outbox.events.append(Delivered((self._batch,), whole))
@@ -206,6 +198,12 @@ class Send(Call):
         may_be_written = uncertain or self._progress.done > 0
         event = Failed((self._batch,), reason, retriable, may_be_written, cause)
         self._to.outbox.events.append(event)
+
+
+def _count_fitting(bodies: list[bytes], properties: list[bytes]) -> int:
+    pairs = zip(bodies, properties, strict=True)
+    totals = accumulate(_STORED_OVERHEAD + len(body) + len(own) for body, own in pairs)
+    return max(1, bisect_right(list(totals), LARGEST_BODY))
 
 
 def _compressed(bodies: list[bytes], flags: int, settings: Settings) -> tuple[list[bytes], int]:

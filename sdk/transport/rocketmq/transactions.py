@@ -37,6 +37,7 @@ class _Notice(Call):
     """A request that is simply made again later if it is lost."""
 
     def __init__(self, code: int, fields: Fields, body: bytes = b"") -> None:
+        super().__init__()
         self._request = code, fields, body
 
     def request(self) -> tuple[int, Fields, bytes] | None:
@@ -55,6 +56,7 @@ class _Ending(Call):
     """Java's client sends this one-way. We wait for the reply, so that a lost commit shows."""
 
     def __init__(self, broker: str, verb: str, fields: Fields) -> None:
+        super().__init__()
         self.broker = broker
         self.outcome: Future[None] = Future()
         self.sent = False

@@ -24,7 +24,7 @@ class RocketMQTransport(Transport):
     limits = Limits(
         # A broker hands one connection's requests to several threads, which may reorder them.
         in_flight_per_queue=1,
-        unpinned_in_flight_per_queue=1024,
+        unpinned_in_flight_per_queue=512,
         queues_belong_to_brokers=True,
         takes_compressed_batches=False,
         checks_messages=True,
