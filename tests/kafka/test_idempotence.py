@@ -9,7 +9,16 @@ from sdk.transport.kafka.failure import Code
 from sdk.transport.kafka.protocol import ProducerId
 from storage_local.records.header import read_header
 from tests.support.kafka import wait_until
-from tests.support.kafka_fake import HANG_UP, LOSE_ACK, QUICK, AfterStoring, FakeKafka, numbered
+from tests.support.kafka_fake import (
+    HANG_UP,
+    IGNORE,
+    LOSE_ACK,
+    QUICK,
+    SILENCE,
+    AfterStoring,
+    FakeKafka,
+    numbered,
+)
 
 SETBACKS = [
     HANG_UP,
@@ -132,3 +141,34 @@ def test_the_sequence_wraps_as_a_broker_expects():
         2**31 - 2,
         3,
     ]
+
+
+def lose_five_acknowledgements(fake, producer, stored):
+    """Leave batches 1 to 5 unanswered, of which the broker has the first `stored`, and stop it."""
+    producer.send("t", b"0").result(30)
+    fake.script += [SILENCE] * stored + [IGNORE] * (5 - stored)
+    deliveries = [producer.send("t", value) for value in numbered(8, 1)]
+    wait_until(lambda: not fake.script, "five requests")
+    fake.down()
+    return deliveries
+
+
+@pytest.mark.parametrize("stored", range(6))
+def test_batches_whose_acknowledgements_a_restart_lost_are_not_doubled(fake, stored):
+    with Producer(fake.target, batching=False, **QUICK) as producer:
+        lose_five_acknowledgements(fake, producer, stored)
+        fake.forget_all_but_last_batches()
+        fake.up()
+    assert fake.values("t") == numbered(9)
+    assert set(epochs(fake)) == {0}
+
+
+@pytest.mark.parametrize("setback", [None, *SETBACKS[:4]], ids=str)
+def test_batches_that_a_broker_refuses_because_it_lost_its_tail_are_sent_again(fake, setback):
+    with Producer(fake.target, batching=False, **QUICK) as producer:
+        lose_five_acknowledgements(fake, producer, 0)
+        ((_, recent),) = fake.logs["t", 0].producers.values()
+        recent[-1] = (2**31 - 9, 2**31 - 9, 0)
+        fake.script += [None, None, setback]
+        fake.up()
+    assert fake.values("t") == numbered(9)

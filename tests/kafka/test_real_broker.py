@@ -117,7 +117,13 @@ def test_a_refused_batch_says_why_and_those_behind_it_flow(kafka, record, compla
 def test_a_quota_slows_the_producer_and_costs_no_record(kafka):
     topic = kafka.create_topic("throttled")
     quota = ["--add-config", "producer_byte_rate=100000", "--client", "slow"]
-    run_tool("kafka.admin.ConfigCommand", "--bootstrap-server", kafka.address, "--alter", *quota)
+    run_tool(
+        "org.apache.kafka.tools.ConfigCommand",
+        "--bootstrap-server",
+        kafka.address,
+        "--alter",
+        *quota,
+    )
     start = time.monotonic()
     with Producer(kafka.target, client_id="slow", retries=0, batch_size=100_000) as producer:
         for _ in range(1400):  # the broker averages over ten seconds

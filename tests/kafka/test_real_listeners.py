@@ -74,7 +74,7 @@ def broker(tmp_path_factory, pki, proxy):
 @pytest.fixture
 def connect(broker, pki):
     def connect(listener, host="127.0.0.1", **options):
-        options.setdefault("security_protocol", PROTOCOLS[listener])
+        options.setdefault("security_protocol", PROTOCOLS.get(listener))
         if options["security_protocol"].endswith("SSL"):
             options.setdefault("ssl_cafile", pki / "ca.crt")
         return Producer(f"kafka://{host}:{broker.port(listener=listener)}", **options)

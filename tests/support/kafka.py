@@ -199,7 +199,7 @@ class KafkaCluster:
         consumer = Consumer(self._client_settings() | defaults | dotted)
         try:
             consumer.assign([TopicPartition(topic, partition, -2)])
-            while message := _next_message(consumer):
+            while (message := _next_message(consumer)) is not None:  # an empty one is false
                 yield message
         finally:
             consumer.close()

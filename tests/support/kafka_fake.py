@@ -4,11 +4,13 @@ It shares no protocol code with the client. `script` holds what happens to the n
 
     an error code     refuse it               AfterStoring(code)   store it, then give the code
     HANG_UP           close before storing    LOSE_ACK             store it, then close
+    IGNORE            drop it, say nothing    SILENCE              store it, say nothing
     bytes             answer with these       None                 behave
 """
 
 import contextlib
 import io
+import os
 import struct
 import threading
 import time
@@ -16,6 +18,7 @@ from collections import defaultdict, deque
 from functools import partial
 from typing import NamedTuple
 
+import pytest
 from crc32c import crc32c
 
 from storage_local.records.decoder import decode_batch
@@ -23,6 +26,7 @@ from storage_local.records.decoder import decode_batch
 from .kafka_sockets import Server, framed, read_frame
 
 HANG_UP, LOSE_ACK = "hang up", "lose the acknowledgement"
+IGNORE, SILENCE = "ignore", "store in silence"
 _SEQUENCES = 2**31
 
 
@@ -86,16 +90,13 @@ class Log:
             return 47, -1, ""
         if epoch > known_epoch:
             if first:
-                return 45, -1, "Invalid sequence number for new epoch"
+                return 45, -1, ""
             recent = deque(maxlen=5)
         for *sequences, offset in recent:
             if sequences == [first, last]:
                 return 0, offset, ""
         if recent and first != (recent[-1][1] + 1) % _SEQUENCES:
-            numbers = (
-                f"{first} (incoming seq. number), {recent[-1][1]} (current end sequence number)"
-            )
-            return 45, -1, f"Out of order sequence number: {numbers}"
+            return 45, -1, ""
         recent.append((first, last, self.end))
         self.producers[producer] = epoch, recent
         return None
@@ -107,6 +108,7 @@ class FakeKafka:
         self.leaders = {}
         self.default_leaders = [partition % brokers for partition in range(partitions)]
         self.topic_errors = {}
+        self.id = os.urandom(8).hex()
         self.script = deque()
         self.producer_id_errors = deque()
         self.versions = {0: (0, 13), 3: (0, 13), 17: (0, 1), 18: (0, 4), 22: (0, 5), 36: (0, 2)}
@@ -187,7 +189,7 @@ class FakeKafka:
                     peer.sendall(end.last_words)
                     return
                 assert not request.read(), "bytes are left over"
-                if reply is not None:
+                if reply is not None and "mute" not in session:
                     peer.sendall(framed(_pack("i", number) + reply))
 
     def _api_versions(self, *_):
@@ -217,7 +219,7 @@ class FakeKafka:
             _pack("i", n) + _string(host) + _pack("ih", port, -1)
             for n, (host, port) in enumerate(self.addresses)
         )
-        head = bytes(4 * (version >= 3)) + brokers + _string("fake") * (version >= 2) + bytes(4)
+        head = bytes(4 * (version >= 3)) + brokers + _string(self.id) * (version >= 2) + bytes(4)
         tail = bytes(4 * (version >= 8))
         return head + _array(self._topic(name, version) + tail for name in names) + tail
 
@@ -257,10 +259,19 @@ class FakeKafka:
             return action, -1, ""
         if action == HANG_UP or isinstance(action, bytes):
             raise _HangUp(b"" if action == HANG_UP else action)
-        result = self.logs[topic, partition].append(batch)
+        result = (0, -1, "") if action == IGNORE else self.logs[topic, partition].append(batch)
+        if action in (IGNORE, SILENCE):
+            session["mute"] = True
+            return result
         if action == LOSE_ACK:
             raise _HangUp
         return (action.code, -1, "") if action else result
+
+
+@pytest.fixture(name="fake")
+def fake_kafka():
+    with FakeKafka() as fake:
+        yield fake
 
 
 #: Options that keep a test's retries short.

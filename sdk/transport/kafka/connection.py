@@ -5,7 +5,6 @@ A broker answers a connection's requests in order. Each request ends in exactly 
 """
 
 import math
-import random
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Protocol
@@ -221,7 +220,7 @@ class Connection:
         self._awaited, self._unacknowledged, self._unsent = deque(), [], deque()
         self._wanted = False
         self.close()
-        self._reconnect_at = now + self._backoff()
+        self._reconnect_at = now + self._settings.reconnect_backoff.after(self.failures + 1)
         if was_idle:  # brokers close idle connections, and nothing was lost
             return
         self.failures += 1
@@ -230,10 +229,6 @@ class Connection:
         for request in unsent:
             request.failed(failure, now)
         self._on_failure(self, failure, now)
-
-    def _backoff(self) -> float:
-        doubled = self._settings.reconnect_backoff * 2.0 ** min(self.failures, 20)
-        return min(doubled, self._settings.reconnect_backoff_max) * random.uniform(0.8, 1.2)
 
     def _explain(self, error: Broken) -> Failure:
         failure = broker_failure(self.address, error)

@@ -15,8 +15,6 @@ class Failure:
     may_be_written: bool = False
     #: The broker's error code, if a broker answered.
     code: int | None = None
-    #: The broker's own explanation.
-    detail: str = ""
     cause: BaseException | None = None
 
 
@@ -115,7 +113,7 @@ def refusal(what: str, code: int, detail: str = "") -> Failure:
     if explanation := _HINTS.get(code) or detail:
         reason += f": {quoted(explanation)}"
     uncertain = code in _AFTER_APPEND or code not in _NAMES
-    return Failure(reason, code in _RETRIABLE, uncertain, code, detail)
+    return Failure(reason, code in _RETRIABLE, uncertain, code)
 
 
 def broker_failure(address: Address, error: Broken) -> Failure:

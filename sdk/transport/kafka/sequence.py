@@ -3,29 +3,12 @@
 A broker keeps a producer's epoch and sequence per partition, so each partition has its own here.
 """
 
-import re
-
 from attrs import define
 
-from .failure import Code, Failure
 from .protocol import ProducerId
 
 SEQUENCES = 2**31
 LAST_EPOCH = 2**15 - 1
-
-_BROKER_POSITION = re.compile(r"(\d{1,10}) \(current end sequence number\)")
-
-
-def is_behind_broker(failure: Failure, last_sequence: int) -> bool:
-    """Whether a batch was refused because the broker has it, but no longer recognises it.
-
-    After a restart a broker recognises only a producer's last batch. For the others, the words of
-    its refusal are the only evidence. Without them we send again, and risk a copy, never a loss.
-    """
-    found = _BROKER_POSITION.search(failure.detail)
-    if failure.code != Code.OUT_OF_ORDER_SEQUENCE_NUMBER or not found:
-        return False
-    return (int(found[1]) - last_sequence) % SEQUENCES < SEQUENCES // 2
 
 
 def next_epoch(producer: ProducerId) -> ProducerId | None:
@@ -84,6 +67,10 @@ class Sequencer:
         self._single_file = False
         if stamp is self._unconfirmed:
             self._unconfirmed = None
+
+    def has_later(self, stamp: Stamp) -> bool:
+        """Whether a later batch of this epoch has been sent, and is not known to be stored."""
+        return self._unconfirmed is not None and self._unconfirmed is not stamp
 
     def lose(self) -> None:
         """The broker refused the oldest batch as out of order, so nothing of this epoch can go."""

@@ -1,6 +1,7 @@
 """The options, checked against each other and in the units that the client works in."""
 
 from collections.abc import Iterable
+from random import Random
 from typing import TYPE_CHECKING
 
 from attrs import frozen
@@ -9,6 +10,7 @@ from ...config.checks import INT32_MAX
 from ...config.kafka import KafkaOptions
 from ...config.producer import Config
 from ...errors import InvalidValueError
+from ...routing.backoff import Backoff
 from ..network.address import Address
 from .wire import string
 
@@ -38,8 +40,7 @@ class Settings:
     max_idle: float
     metadata_max_age: float
     refresh_backoff: float
-    reconnect_backoff: float
-    reconnect_backoff_max: float
+    reconnect_backoff: Backoff
 
     @property
     def request_timeout_ms(self) -> int:
@@ -67,8 +68,9 @@ def make_settings(addresses: Iterable[tuple[str, int]], config: Config) -> Setti
         max_idle=options.connections_max_idle_ms / 1000,
         metadata_max_age=options.metadata_max_age_ms / 1000,
         refresh_backoff=config.retry_backoff_ms / 1000,
-        reconnect_backoff=options.reconnect_backoff_ms / 1000,
-        reconnect_backoff_max=options.reconnect_backoff_max_ms / 1000,
+        reconnect_backoff=Backoff(
+            options.reconnect_backoff_ms / 1000, options.reconnect_backoff_max_ms / 1000, Random()
+        ),
     )
 
 
