@@ -95,6 +95,11 @@ class AsyncProducer(AsyncIntake):
         await checkpoint()
         await wait_on(partial(self._started_link().engine.flush, timeout=timeout))
 
+    async def wait_forwarded(self, timeout: float | None = None) -> None:
+        """Wait until Kafka has all that is in the `spool`, as `Producer.wait_forwarded` does."""
+        await checkpoint()
+        await wait_on(partial(self._started_link().engine.wait_forwarded, timeout=timeout))
+
     async def close(self, timeout: float | None = None) -> None:
         """Refuse new records, flush, and let go of the target, as `Producer.close` does.
 

@@ -77,6 +77,14 @@ class Producer(Intake):
         """
         block_on(partial(self._link.engine.flush, timeout=timeout))
 
+    def wait_forwarded(self, timeout: float | None = None) -> None:
+        """Flush, and wait until Kafka has all that is in the `spool` now, whoever sent it.
+
+        Raises WaitTimeoutError after `timeout` seconds, and UndeliveredError if Kafka has refused
+        records for good. Without a spool this is `flush`.
+        """
+        block_on(partial(self._link.live_engine().wait_forwarded, timeout=timeout))
+
     def close(self, timeout: float | None = None) -> None:
         """Refuse new records, flush, and let go of the target. Closing twice is harmless.
 

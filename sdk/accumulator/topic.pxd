@@ -11,6 +11,7 @@ cdef class Topic:
     cdef readonly tuple queues, healthy
     cdef readonly object parked
     cdef public bint routed
+    cdef public object guessed
     cdef readonly Lane sticky
     cdef object _limits
     cdef list _by_partition

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from attrs import evolve
 
-from ..errors import InvalidValueError
+from ..errors import InvalidValueError, TargetError
 from ..routing.murmur2 import partition_for_key
 from ..routing.queue import ANY_QUEUE, Queue
 from ..transport.base import Limits
@@ -32,6 +32,8 @@ class Topic:
         self.parked: deque[Parked] = deque()
         #: False while records must park: there is no route, or older records are still parked.
         self.routed = False
+        #: Why keys and selectors cannot be trusted with `queues` yet, if they cannot.
+        self.guessed: str | None = None
         self.sticky: Lane | None = None
         self._limits = limits
         self._by_partition: list[Lane] = []
@@ -56,6 +58,8 @@ class Topic:
 
     def lane_for(self, draft: Draft) -> Lane:
         count = len(self._by_partition)
+        if self.guessed is not None and (draft.key is not None or draft.choice is not None):
+            raise TargetError(self.guessed)
         if draft.partition >= 0:
             if draft.partition >= count:
                 raise InvalidValueError(

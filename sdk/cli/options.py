@@ -23,8 +23,15 @@ _FLAGS = {
 
 def producer_options(command: _Command) -> _Command:
     """Add the flags. The command passes what they give it, as keywords, to `resolve_options`."""
-    added = [_flag(name, *rest) for name, rest in _FLAGS.items()]
-    added += [
+    command = connection_options(command)
+    for name, rest in reversed(_FLAGS.items()):
+        command = _flag(name, *rest)(command)
+    return command
+
+
+def connection_options(command: _Command) -> _Command:
+    """Add only -X and --config, for a command that builds no batches."""
+    added = [
         click.option(
             "-X",
             "settings",

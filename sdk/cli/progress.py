@@ -8,15 +8,17 @@ from .stores import counted
 
 
 @contextmanager
-def progress_bar(total_bytes: int | None, wanted: bool) -> Iterator[Callable[[int], object]]:
-    """Give a function to call with each count of bytes done. Only a terminal gets a bar."""
+def progress_bar(
+    total: int | None, wanted: bool, unit: str = "B"
+) -> Iterator[Callable[[int], object]]:
+    """Give a function to call with each count of units done. Only a terminal gets a bar."""
     if not (wanted and sys.stderr is not None and sys.stderr.isatty()):
         yield lambda size: None
         return
     from tqdm import tqdm
 
     with tqdm(
-        total=total_bytes, unit="B", unit_scale=True, leave=False, dynamic_ncols=True, miniters=1
+        total=total, unit=unit, unit_scale=True, leave=False, dynamic_ncols=True, miniters=1
     ) as bar:
         yield bar.update
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from attrs import fields_dict, frozen
 
 from ..errors import InvalidValueError
-from .checks import choice, flag, milliseconds, number, option, path, text, wrong_type
+from .checks import INT64_MAX, choice, flag, milliseconds, number, option, path, text, wrong_type
 
 if TYPE_CHECKING:
     from ssl import SSLContext
@@ -54,6 +54,9 @@ class KafkaOptions:
     enable_idempotence: bool | None = flag(None)
     transactional_id: None = option(None, _refuse_transactions, from_text=str)
     max_in_flight_requests_per_connection: int = number(5, 1)
+
+    spool: Path | None = path()
+    spool_max_bytes: int = number(1 << 30, 1 << 16, INT64_MAX)
 
     metadata_max_age_ms: float = milliseconds(300_000)
     connections_max_idle_ms: float = milliseconds(540_000, 1)

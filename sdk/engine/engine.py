@@ -68,6 +68,11 @@ class Engine:
             raise WaitTimeoutError(f"flush() timed out after {timeout} s, waiting for callbacks")
         self._raise_unseen()
 
+    def wait_forwarded(self, wake: Wake, timeout: float | None) -> Wait[None]:
+        deadline = deadline_after(timeout)
+        yield from self.flush(wake, timeout)
+        yield from self.transport.await_forwarding(deadline)
+
     def close(self, wake: Wake, timeout: float | None, cancellable: bool = False) -> Wait[None]:
         """However this ends, even by an interrupt, the producer is closed with nothing pending.
 

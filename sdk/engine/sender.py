@@ -136,6 +136,7 @@ class Sender:
             return
         with engine.lock:
             engine.accumulator.set_queues(topic, event.queues, engine.dispatcher.avoided)
+            topic.guessed = event.guessed
             unchosen = [parked for parked in topic.parked if parked.draft.choice is not None]
         # Selectors are the user's code, so they run unlocked. Records that park from here on have
         # seen the queues themselves.

@@ -27,6 +27,7 @@ from ..errors import InvalidValueError
 from ..message import Delay, Half, Message
 from ..receipt import Ack, Receipt
 from ..routing.queue import Queue
+from ..waiting import Wait
 
 if TYPE_CHECKING:
     from storage_local.journal.writer import Journal
@@ -90,6 +91,8 @@ class Routed:
 
     topic: str
     queues: Sequence[Queue]
+    #: Set if their number is a guess: why records with a key or a selector are refused for now.
+    guessed: str | None = None
 
 
 @define
@@ -154,6 +157,10 @@ class Transport(ABC):
     def metrics(self) -> dict[str, float]:
         """Figures to add to the producer's. Any thread."""
         return {}
+
+    def await_forwarding(self, deadline: float) -> Wait[None]:
+        """Wait until what was delivered has reached the target behind this one. Any thread."""
+        yield from ()
 
     def check_message(self, message: Message) -> None:  # noqa: B027
         """Raise InvalidValueError if the target cannot carry this. Any thread; no I/O."""

@@ -25,6 +25,8 @@ def transport_opener(target: Target | Transport, config: Config) -> Callable[[],
         get_codec(config.compression_type or "none")
     except CodecError as error:
         raise InvalidValueError(f"compression_type: {error}") from None
+    if config.kafka.spool is not None:
+        return _spool_opener(target, os.fsdecode(config.kafka.spool), config)
     if isinstance(target, Transport):
         return lambda: target
     if isinstance(target, SharedTarget):
@@ -64,6 +66,15 @@ def parse_addresses(listed: str) -> list[tuple[str, int]]:
     return addresses
 
 
+def _spool_opener(target: object, path: str, config: Config) -> Callable[[], Transport]:
+    if not (isinstance(target, str) and target.startswith("kafka://")):
+        raise InvalidValueError("spool needs a kafka:// target")
+    if not path or "\0" in path:
+        raise InvalidValueError(f"spool must be a directory, not {path!r}")
+    addresses = parse_addresses(target.removeprefix("kafka://"))
+    return partial(_open_spool, addresses, _directory(path), config)
+
+
 def _directory(path: str) -> str:
     if not path or "\0" in path:
         raise InvalidValueError(f"target must be {_FORMS}, not {path!r}")
@@ -80,6 +91,12 @@ def _open_kafka(addresses: list[tuple[str, int]], config: Config) -> Transport:
     from .kafka import KafkaTransport
 
     return KafkaTransport(addresses, config)
+
+
+def _open_spool(addresses: list[tuple[str, int]], path: str, config: Config) -> Transport:
+    from .spool.transport import SpoolTransport
+
+    return SpoolTransport(addresses, path, config)
 
 
 def _open_rocketmq(addresses: list[tuple[str, int]], config: Config) -> Transport:

@@ -1,0 +1,53 @@
+import signal
+
+import pytest
+
+from storage_local import open_store
+from tests.support.command import forebay, on_a_terminal, started
+from tests.support.kafka import wait_until
+from tests.support.spool import numbers
+from tests.support.store import fill, stored
+
+
+@pytest.fixture
+def store(tmp_path):
+    with open_store(tmp_path / "store") as store:
+        fill(store, 10)
+        yield store
+
+
+def test_it_ships_a_store_resumes_and_deletes_nothing(store, fake):
+    assert "forwarded 20 records" in forebay("forward", store.path, fake.target)[1]
+    fill(store, 2, first=20)
+    shown = on_a_terminal("stderr", "forward", store.path, fake.target)
+    assert "/4.00" in shown and "forwarded 4 records" in shown
+    assert numbers(fake.values("t")) == stored(store.path) == list(range(24))
+
+
+def test_it_follows_until_it_is_interrupted(store, fake):
+    with started("forward", store.path, fake.target, "--follow") as process:
+        wait_until(lambda: len(fake.values("t")) == 20, "the backlog")
+        fill(store, 1, topic="later")
+        wait_until(lambda: fake.values("later"), "a new topic")
+        process.send_signal(signal.SIGINT)
+        assert (process.wait(30), process.stderr.read()) == (130, b"")
+
+
+def test_it_gives_up_on_a_cluster_that_stays_down(store, fake):
+    fake.down()
+    _, errors = forebay(
+        "forward", store.path, fake.target, "-X", "delivery.timeout.ms=500", status=1
+    )
+    assert "Connection refused; 20 records left to forward" in errors
+
+
+def test_it_fails_if_records_were_refused(store, fake):
+    fake.script += [None, 87]
+    _, errors = forebay("forward", store.path, fake.target, status=1)
+    assert "forwarded 18 records" in errors and "Kafka refused 2 records" in errors
+
+
+def test_it_makes_no_store_and_takes_only_kafka(tmp_path, fake):
+    assert "there is no store" in forebay("forward", tmp_path, fake.target, status=1)[1]
+    assert "kafka://host:port" in forebay("forward", tmp_path, tmp_path, status=2)[1]
+    assert not list(tmp_path.iterdir())
