@@ -45,6 +45,7 @@ class StoreReader:
         self._layout = layout_class(layout or DEFAULT_LAYOUT)(site)
         self._marked = False
         self._closed = False
+        self._knows_of_journals = False
         self._read_marker()
 
     @property
@@ -109,6 +110,8 @@ class StoreReader:
         It may pass over batches in which no record passes the filter `tags`.
         """
         check_number("offset", offset, 0)
+        if not self._knows_of_journals:
+            self._mention_journals()
         found = self._topic_with(topic, partition)
         return self.layout.cursor(found, partition, offset, parse_tags(tags))
 
@@ -156,7 +159,20 @@ class StoreReader:
 
         The next producer stores them, as does `finish_journals`.
         """
+        self._knows_of_journals = True
         return recovery.count_waiting(self)
+
+    def _mention_journals(self) -> None:
+        """Once, or a reader would take the log for everything that was sent."""
+        with suppress(StoreError):  # reading itself will meet whatever this is
+            if count := sum(self.waiting_in_journals().values()):
+                import logging
+
+                logging.getLogger("forebay").warning(
+                    "%d records are waiting in the journal of a producer that died; the next "
+                    "producer on this directory stores them, as does `forebay verify --repair`",
+                    count,
+                )
 
     def _replay_offset(self, topic: str, partition: int, since_ms: int) -> int:
         check_number("since_ms", since_ms, -INT64_MAX)

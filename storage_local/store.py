@@ -5,6 +5,8 @@ import time
 from contextlib import suppress
 from typing import Self
 
+from attrs import evolve
+
 from .directory import layout_class, make_directories
 from .errors import (
     DamageError,
@@ -14,6 +16,7 @@ from .errors import (
 )
 from .fs import FileSystem
 from .journal import recovery
+from .journal.format import DIRECTORY as JOURNALS
 from .layout import Finding, Report
 from .reader import typed_errors
 from .segment import set_aside
@@ -74,6 +77,7 @@ class Store(StoreWriter):
     @typed_errors
     def finish_journals(self) -> int:
         """Store the records that dead producers left in their journals, and return how many."""
+        self._knows_of_journals = True
         return recovery.finish_orphans(self)
 
     def create_topic(self, name: str, num_partitions: int = 1, **settings: int | None) -> Topic:
@@ -153,21 +157,34 @@ class Store(StoreWriter):
     def repair(self) -> list[Finding]:
         """Move damaged bytes to `damaged/`, keep every sound batch, and rebuild the indexes.
 
-        Offsets do not change: an empty batch stands in for the records that were lost.
+        Offsets do not change: an empty batch stands in for the records that were lost. Dead
+        producers' journals are finished too.
         """
         with self.locked():
             self._announce_change()
             for name in self._catalog.names(".gone"):
                 self._finish_deletion(name)
             mended = [self._reset_settings(*item) for item in self._damaged_settings().items()]
-            return mended + self._layout.repair(self.topics())
+            mended += self._layout.repair(self.topics())
+            waiting = self._journal_findings()
+            self.finish_journals()
+            return mended + [evolve(each, remedy="stored them") for each in waiting]
 
     def _verify(self) -> Report:
         self._check_open()
         damaged = self._damaged_settings()
         report = Report([Finding(e.path, e.position, e.reason) for e in damaged.values()])
         self.layout.verify(self._topics_but(damaged), report)
+        with suppress(DamageError):  # which is among the findings already
+            report.findings += self._journal_findings()
         return report
+
+    def _journal_findings(self) -> list[Finding]:
+        path = os.path.join(self._site.root, JOURNALS)
+        return [
+            Finding(path, 0, f"{count} records of {topic}-{number} wait in a dead writer's journal")
+            for (topic, number), count in self.waiting_in_journals().items()
+        ]
 
     def _damaged_settings(self) -> dict[str, DamageError]:
         damaged = {}

@@ -11,9 +11,9 @@ from storage_local import open_store
 ROOT = Path(__file__).parents[2]
 
 
-def start(code, *arguments, **options):
+def start(code, *arguments, under=(), **options):
     prelude = "import os, signal, sys, time\nfrom sdk import *\npath = sys.argv[1]\n"
-    command = [sys.executable, "-c", prelude + textwrap.dedent(code), *map(str, arguments)]
+    command = [*under, sys.executable, "-c", prelude + textwrap.dedent(code), *map(str, arguments)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     return subprocess.Popen(command, cwd=ROOT, **pipes | options)
 

@@ -1,0 +1,162 @@
+"""A record outlives its process once send() has returned."""
+
+import os
+import signal
+import threading
+
+import pytest
+
+from sdk import Outcome, Producer, UndeliveredError
+from storage_local import Store, StoreError, open_store
+from tests.support.command import forebay
+from tests.support.forks import die, fork, was_killed
+from tests.support.programs import eventually, run, stored
+
+NEVER = {"linger_ms": 100_000}
+
+
+def leave_in_journal(path, *values, **options):
+    def work():
+        producer = Producer(path, **NEVER, **options)
+        for value in values:
+            producer.send("t", value)
+        die()
+
+    assert was_killed(fork(work))
+
+
+@pytest.mark.parametrize(
+    ("death", "status", "codec"),
+    [
+        ("os.kill(os.getpid(), signal.SIGKILL)", -signal.SIGKILL, "lz4"),
+        ("ctypes.string_at(1)", -signal.SIGSEGV, "none"),
+        ("os._exit(3)", 3, "zstd"),
+    ],
+)
+def test_every_accepted_record_arrives_whole(path, death, status, codec):
+    program = f"""
+        import ctypes, resource
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        producer = Producer(path, linger_ms=100, num_partitions=2, compression_type={codec!r})
+        for n in range(10_000):
+            producer.send("t", b"v%d" % n, b"k%d" % n, {{"n": str(n)}}, n % 2, 5000 - n % 99)
+        {death}
+    """
+    assert run(program, path).returncode == status
+    Producer(path).close()
+    with open_store(path) as store:
+        for partition in (0, 1):
+            found = [
+                (r.value, r.key, r.headers, r.timestamp_ms) for r in store.read("t", partition)
+            ]
+            assert found == [
+                (b"v%d" % n, b"k%d" % n, [("n", b"%d" % n)], 5000 - n % 99)
+                for n in range(partition, 10_000, 2)
+            ]
+        assert store.verify().findings == []
+    assert os.listdir(path / "journal") == []
+
+
+def test_without_the_journal_they_are_lost(path):
+    leave_in_journal(path, b"x", journal=False)
+    Producer(path).close()
+    assert stored(path) == []
+
+
+def test_orphans_are_stored_ahead_of_the_next_writers_records(path):
+    leave_in_journal(path, b"1", b"2")
+    with Producer(path, journal=False) as producer:
+        producer.send("t", b"3")
+    assert stored(path) == [b"1", b"2", b"3"]
+
+
+def test_a_live_writer_finishes_a_dead_siblings_journal_but_not_a_live_ones(path, monkeypatch):
+    monkeypatch.setattr("sdk.transport.local._SECONDS_BETWEEN_ORPHAN_CHECKS", 0.02)
+    with Producer(path, **NEVER) as producer:
+        producer.send("t", b"alive")
+        leave_in_journal(path, b"dead")
+        eventually(lambda: stored(path) == [b"dead"])
+    assert stored(path) == [b"dead", b"alive"]
+
+
+def test_a_parents_journal_is_an_orphan_even_while_its_child_lives(path):
+    hold, release = os.pipe()
+
+    def parent():
+        producer = Producer(path, **NEVER)
+        producer.send("t", b"x")
+        started, tell = os.pipe()
+        fork(lambda: (os.close(release), os.write(tell, b"."), os.read(hold, 1)))
+        os.read(started, 1)
+        die()
+
+    assert was_killed(fork(parent))
+    Producer(path).close()
+    os.close(release)
+    os.close(hold)
+    assert stored(path) == [b"x"]
+
+
+def test_readers_and_verify_say_so_and_repair_finishes_it(path, caplog):
+    leave_in_journal(path, b"a", b"b")
+    assert stored(path) == []
+    assert "2 records are waiting in the journal" in caplog.text
+    assert "2 records are waiting" in forebay("consume", path, "t")[1]
+    assert b"2 records of t-0 wait" in forebay("verify", path, status=1)[0]
+    assert b"all sound" in forebay("verify", "--repair", path)[0]
+    assert stored(path) == [b"a", b"b"]
+
+
+@pytest.mark.parametrize("failure", ["refused", "timed out"])
+def test_a_record_that_was_reported_as_failed_is_not_replayed(path, failure):
+    def refuse(_, entries):
+        if failure == "timed out":
+            threading.Event().wait()
+        return [StoreError("refused")] * len(entries)
+
+    def work():
+        Store.append_many = refuse
+        producer = Producer(path, linger_ms=0, delivery_timeout_ms=100)
+        assert producer.send("t", b"failed").exception(30)
+        die()
+
+    assert was_killed(fork(work))
+    Producer(path).close()
+    assert stored(path) == []
+
+
+def test_a_close_that_runs_out_of_time_leaves_the_rest_in_the_journal(path):
+    producer = Producer(path, batch_size=0)
+    producer.send("t", b"0").result(30)
+    with open_store(path) as store, store.locked():  # this stalls the producer
+        deliveries = [producer.send("t", b"%d" % number) for number in (1, 2, 3)]
+        with pytest.raises(UndeliveredError, match=r"3 records .*kept in the journal"):
+            producer.close(timeout=0)
+    assert {delivery.exception().outcome for delivery in deliveries} == {Outcome.IN_JOURNAL}
+    eventually(lambda: producer._link.engine.sender.stopped.is_set)
+    Producer(path).close()
+    assert stored(path) == [b"0", b"1", b"2", b"3"]
+
+
+def test_retention_keeps_the_proof_that_a_journaled_batch_was_stored(path):
+    append_many = Store.append_many
+
+    def work():
+        Store.append_many = lambda *arguments: (append_many(*arguments), die())
+        Producer(path, segment_bytes=100, retention_bytes=1).send("t", b"once").result(30)
+
+    with Producer(path, journal=False, batching=False) as sibling, open_store(path) as store:
+        sibling._link.engine.transport._next_orphan_check = float("inf")
+        assert was_killed(fork(work))
+        for _ in range(5):
+            sibling.send("t", bytes(200)).result(30)
+        store.apply_retention()
+        assert store.finish_journals() == 0
+        assert store.end_offset("t", 0) == 6
+
+
+def test_a_deleted_topic_is_not_brought_back(path):
+    leave_in_journal(path, b"x")
+    with open_store(path) as store:
+        store.delete_topic("t")
+        assert (store.finish_journals(), store.topics()) == (0, [])
