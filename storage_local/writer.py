@@ -22,6 +22,7 @@ from .errors import (
 )
 from .framing import check_new_batch
 from .fs import FileSystem
+from .journal import recovery
 from .layout import Buffers, Hold, Site
 from .lock import WriterLock
 from .reader import StoreReader, typed_errors
@@ -131,7 +132,8 @@ class StoreWriter(StoreReader):
         self._holds.append(hold)
 
     def _first_held(self, topic: str, partition: int) -> int | None:
-        offsets = (hold(topic, partition) for hold in self._holds)
+        offsets = [hold(topic, partition) for hold in self._holds]
+        offsets.append(recovery.first_offset_needed(self, topic, partition))
         return min((offset for offset in offsets if offset is not None), default=None)
 
     def _append(self, entries: Sequence[Entry]) -> list[int | StoreError]:

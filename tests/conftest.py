@@ -1,7 +1,5 @@
 import os
 
-import pytest
-
 from tests.support.kafka import kafka  # noqa: F401
 from tests.support.kafka_fake import fake_kafka  # noqa: F401
 

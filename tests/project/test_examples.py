@@ -1,0 +1,40 @@
+"""Every example runs, and so does the README's code."""
+
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.programs import ROOT, stored
+
+EXAMPLES = sorted(ROOT.glob("examples/*.py"))
+SAYS = {
+    "log_pipeline.py": r"(?m)^ +50 +262,144 +[\d,]+ +[\d.]+ ms +[\d.]+% +\d+%$",
+    "survive_kill.py": r"by default: +10,000 of 10,000",
+}
+
+
+def python(*arguments, cwd):
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    done = subprocess.run(
+        [sys.executable, *arguments], cwd=cwd, env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.name)
+def test_an_example_runs_and_leaves_nothing_behind(example, tmp_path):
+    runner = ["-m", "pytest", "-p", "no:cacheprovider"] if example.name.startswith("test_") else []
+    assert re.search(SAYS.get(example.name, r"\w"), python(*runner, example, cwd=tmp_path))
+    assert os.listdir(tmp_path) == []
+
+
+def test_the_readmes_code_prints_what_it_says(tmp_path):
+    code = "".join(re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S))
+    promised = re.findall(r"# prints (.*)", code)
+    assert promised
+    assert python("-c", code, cwd=tmp_path).splitlines() == promised
+    assert stored(tmp_path / "data", "logs")

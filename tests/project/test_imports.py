@@ -1,0 +1,34 @@
+"""Imports point one way, and `import sdk` loads only what every program needs."""
+
+import ast
+import subprocess
+import sys
+
+from tests.support.programs import ROOT
+
+PEERS = {"aiokafka", "confluent_kafka", "kafka"}
+
+
+def absolute_imports(package):
+    found = set()
+    for path in (ROOT / package).rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import):
+                found |= {alias.name.partition(".")[0] for alias in node.names}
+            elif isinstance(node, ast.ImportFrom) and not node.level:
+                found.add(node.module.partition(".")[0])
+    return found
+
+
+def test_the_store_never_imports_the_sdk_and_neither_imports_a_peer_or_itself_by_name():
+    assert "storage_local" in absolute_imports("sdk")
+    assert not absolute_imports("sdk") & {"sdk", *PEERS}
+    assert not absolute_imports("storage_local") & {"sdk", "storage_local", *PEERS}
+
+
+def test_importing_the_sdk_loads_nothing_optional():
+    code = "import sys, sdk; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).split()
+    assert "sdk.producer" in loaded
+    optional = {"anyio", "asyncio", "click", "lz4", "ssl", "tqdm", "sdk.transport.kafka"}
+    assert not optional & set(loaded)
