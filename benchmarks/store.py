@@ -10,7 +10,7 @@ import statistics
 import tempfile
 import timeit
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from time import perf_counter
 from typing import Any
@@ -27,6 +27,7 @@ from .harness import argument_parser, interleaved_medians, print_table, repeated
 
 _EPOCH_MS = 1_700_000_000_000
 _PER_BATCH = 100
+_PAIRS = 40
 
 
 def make_batch(values: Sequence[bytes], timestamp: int = _EPOCH_MS) -> bytearray:
@@ -75,50 +76,49 @@ def appends(lines: list[bytes], _: int, runs: int) -> None:
 
 
 def lone_writer(lines: list[bytes], records: int, runs: int) -> None:
-    """The same code, with the file lock taken once and never looked at again."""
-    lock_file = WriterLock._lock_file
-
-    def lock_once(lock: WriterLock) -> None:
-        if lock._stamp is None:
-            lock_file(lock)
-
-    def unshared(run: Callable[[], float]) -> float:
-        with (
-            mock.patch.object(WriterLock, "_lock_file", lock_once),
-            mock.patch.object(FileSystem, "unlock", staticmethod(id)),
-        ):
-            return run()
-
-    values = repeated(lines, records)
+    values = repeated(lines, records // 15)
     cases = {
-        "send(), defaults": partial(_seconds_to_send, values),
+        "send(), defaults": partial(_lock_cost, values),
         "send(), lz4, 256 KiB": partial(
-            _seconds_to_send, values, compression_type="lz4", batch_size=1 << 18
+            _lock_cost, values, compression_type="lz4", batch_size=1 << 18
         ),
-        "send().result(), linger 0": partial(
-            _seconds_to_send, values[:3000], wait=True, linger_ms=0
-        ),
+        "send().result(), linger 0": partial(_lock_cost, values[:100], wait=True, linger_ms=0),
     }
     rows = []
     for name, run in cases.items():
-        times = interleaved_medians({"with": run, "without": partial(unshared, run)}, 3 * runs)
-        cost = times["with"] / times["without"] - 1
-        rows.append((name, *(f"{s * 1e9:,.0f}" for s in times.values()), f"{cost:+.1%}"))
-    print_table(("A lone writer", "ns a record", "without the lock", "Cost"), rows)
+        pairs = [pair for _ in range(runs) for pair in run()]
+        cost = statistics.median(locked / free for locked, free in pairs) - 1
+        times = (statistics.median(column) for column in zip(*pairs, strict=True))
+        rows.append((name, *(f"{seconds * 1e9:,.0f}" for seconds in times), f"{cost:+.1%}"))
+    print_table(("A lone writer", "ns a record", "without the lock", "Cost, median of pairs"), rows)
 
 
-def _seconds_to_send(values: list[bytes], wait: bool = False, **options: Any) -> float:
+def _lock_cost(
+    values: list[bytes], wait: bool = False, **options: Any
+) -> Iterator[tuple[float, float]]:
+    """Short runs in pairs, with and without the file lock: the difference is small beside noise."""
+
+    def seconds_per_record(locking: bool) -> float:
+        with ExitStack() as patches:
+            if not locking:
+                patches.enter_context(
+                    mock.patch.object(WriterLock, "_lock_file", staticmethod(int))
+                )
+                patches.enter_context(mock.patch.object(FileSystem, "unlock", staticmethod(id)))
+            start = perf_counter()
+            for value in values:
+                delivery = producer.send("logs", value)
+                if wait:
+                    delivery.result()
+            producer.flush()
+            return (perf_counter() - start) / len(values)
+
     with tempfile.TemporaryDirectory() as directory, Producer(directory, **options) as producer:
         producer.send("logs", b"first").result()
-        start = perf_counter()
-        for value in values:
-            delivery = producer.send("logs", value)
-            if wait:
-                delivery.result()
-        producer.flush()
-        seconds = perf_counter() - start
-        expect(delivery.result().offset, len(values))
-    return seconds / len(values)
+        for turn in range(_PAIRS):
+            times = {lock: seconds_per_record(lock) for lock in (turn % 2 == 0, turn % 2 == 1)}
+            yield times[True], times[False]
+        expect(producer.send("logs", b"last").result().offset, 2 * _PAIRS * len(values) + 1)
 
 
 def growth(lines: list[bytes], records: int, runs: int) -> None:

@@ -34,7 +34,12 @@ class BatchFraming(Framing[BatchHeader]):
     start = re.compile(rb"\0.{7}[\0-\x10].{3}(?:\xff{4}|\0...)\x02.{4}\0", re.DOTALL)
 
     def head(self, data: Bytes, position: int) -> tuple[BatchHeader, int]:
-        header = read_header(data, position)
+        try:
+            header = read_header(data, position)
+        except InvalidBatchError:
+            if any(data[position : position + HEADER_SIZE]):
+                raise
+            raise InvalidBatchError("zeros where a batch should be") from None
         return header, header.size
 
     def check(self, head: BatchHeader, entry: memoryview) -> None:

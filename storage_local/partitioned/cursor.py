@@ -1,8 +1,6 @@
 """Read a partition in order while other processes append, roll, cut and delete."""
 
-import os
-
-from ..errors import DamageError, OffsetGoneError, UnknownTopicError, disk_error
+from ..errors import DamageError, OffsetGoneError, disk_error
 from ..layout import Cursor, StoredBatch
 from .partition import Partition
 from .segments import Run
@@ -14,7 +12,9 @@ class PartitionCursor(Cursor):
         self._partition = partition
         self._run: Run | None = None
         self._was_last = False  # a listing showed no segment after the run's
-        self._had_directory = False
+        self._has_sought = False
+        # While caught up: the log, its size, and the segment that a roll would make.
+        self._rest: tuple[str, int, str] | None = None
 
     def poll(self) -> list[StoredBatch]:
         # A writer that cuts a tail or repairs a file moves the bytes under us. What is still wrong
@@ -22,7 +22,7 @@ class PartitionCursor(Cursor):
         doubted = None
         while True:
             try:
-                return self._advance()
+                return [] if self._is_unchanged() else self._advance()
             except (DamageError, FileNotFoundError) as error:
                 self._run = None
                 if str(error) != doubted:
@@ -33,6 +33,14 @@ class PartitionCursor(Cursor):
                     raise
             except OSError as error:
                 raise disk_error(error) from error
+
+    def _is_unchanged(self) -> bool:
+        if self._rest:
+            (log, size, following), fs = self._rest, self._partition.fs
+            if fs.size(log) == size and (following == log or fs.size(following) is None):
+                return True
+            self._rest = None
+        return False
 
     def _advance(self) -> list[StoredBatch]:
         following = None
@@ -46,24 +54,27 @@ class PartitionCursor(Cursor):
                 return batches
             if run.problem and self._skip_damage(run, run.problem):
                 continue
-            if following is not None:
+            log, place = run.segment.log, run.place
+            if (self._partition.fs.size(log) or 0) < place.position:  # cut, repaired or compacted
+                self._run = following = None
+            elif following is not None:
                 self._cross(run, following)
                 following = None
             # Read once more after seeing a later segment: this one may have grown just before.
             elif (following := self._following(run)) is None:
+                if not run.problem:
+                    self._rest = log, place.position, self._partition.segment(place.offset).log
                 break
         return []
 
     def _seek(self) -> Run | None:
         partition = self._partition
         base = partition.base_for(self.offset)
+        if self._has_sought or base is None:
+            partition.check_still_there()
+        self._has_sought = True
         if base is None:
-            exists = os.path.isdir(partition.directory)
-            if self._had_directory and not exists:
-                raise UnknownTopicError(f"{partition.directory} has been deleted")
-            self._had_directory = exists
             return None
-        self._had_directory = True
         segment = partition.segment(base)
         if self.offset < base:
             start = partition.listing().start if segment.dense else base

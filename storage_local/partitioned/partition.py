@@ -5,8 +5,9 @@ import re
 from bisect import bisect_left, bisect_right
 from typing import NamedTuple
 
+from ..errors import DamageError, UnknownTopicError
 from ..fs import FileSystem
-from ..topics import Topic
+from ..topics import Catalog, Topic
 from .segments import Segment
 
 # These search a whole listing at once, its names joined by slashes.
@@ -42,6 +43,7 @@ class Partition:
         self.topic = topic
         self.number = number
         self.name = f"{topic.name}-{number}"
+        self._root = root
         self.directory = os.path.join(root, self.name)
         self._bases: list[int] = []
         self._max_timestamps: dict[int, tuple[int, int | None]] = {}  # of sealed segments
@@ -51,6 +53,15 @@ class Partition:
 
     def start_file(self, start: int) -> str:
         return f"{self.directory}/{start:020}.start"
+
+    def check_still_there(self) -> None:
+        """A topic made again under the same name is another topic."""
+        if self.topic.id:
+            current = Catalog(self.fs, self._root).load(self.topic.name)
+            if current is None or current.id != self.topic.id:
+                raise UnknownTopicError(f"topic {self.topic.name!r} has been deleted")
+        if not self.topic.imported and self.fs.size(self.directory) is None:
+            raise DamageError(self.directory, 0, "the directory is missing")
 
     def listing(self) -> Listing:
         names = self.fs.names(self.directory)

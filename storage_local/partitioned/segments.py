@@ -1,16 +1,28 @@
 """Find things in one segment's files. Nothing here writes."""
 
+import struct
+import zlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ..errors import InvalidBatchError
+from ..errors import DamageError, InvalidBatchError
 from ..framing import BATCHES
 from ..fs import FileSystem
 from ..layout import StoredBatch
-from ..records.header import HEADER_SIZE, BatchHeader, read_header
-from ..segment import Scan, next_sound
+from ..records.header import (
+    HEADER_SIZE,
+    LENGTH_END,
+    MAGIC,
+    MAX_BATCH_SIZE,
+    BatchHeader,
+    read_header,
+)
+from ..segment import Scan, next_sound, pieces
 from ..topics import INT64_MAX
 from .index import INT32_MAX, NO_TIMESTAMP, OFFSET_ENTRY, TIME_ENTRY, IndexFile
+
+_OLD_HEAD = struct.Struct(">8xiIB")  # length, a CRC-32 of the rest, magic
+_OLD_SMALLEST = 14
 
 
 class Place(NamedTuple):
@@ -53,6 +65,8 @@ class Segment:
 
     def resume_after(self, bad: Place) -> Place | None:
         """The first sound batch at or behind a bad place. None makes that place a tail."""
+        if not self.dense:
+            self._refuse_older_format(bad.position)
         claimed = self.header_at(bad.position)
         if claimed and claimed.base_offset != bad.offset:
             claimed = None
@@ -128,6 +142,19 @@ class Segment:
             else:
                 intact = False
         return newest, end if intact else None
+
+    def _refuse_older_format(self, position: int) -> None:
+        """A broker's messages from before Kafka 0.11 are no torn tail, and must not be cut."""
+        head = self.fs.read(self.log, position, _OLD_HEAD.size).ljust(_OLD_HEAD.size, b"\0")
+        length, crc, magic = _OLD_HEAD.unpack(head)
+        if magic < MAGIC and _OLD_SMALLEST <= length <= MAX_BATCH_SIZE:
+            start = position + _OLD_HEAD.size - 1
+            found = 0
+            for data in pieces(self.fs, self.log, start, position + LENGTH_END + length):
+                found = zlib.crc32(data, found)
+            if found == crc:
+                problem = f"the older message format {magic}; only format 2 is supported"
+                raise DamageError(self.log, position, problem)
 
 
 class Run:

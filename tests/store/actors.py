@@ -10,10 +10,8 @@ import signal
 import subprocess
 import sys
 import zlib
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from threading import Thread
-
-import pytest
 
 from storage_local import DiskError, InvalidBatchError, StoreError, SyncError, open_store
 from tests.support.records import wrap
@@ -48,7 +46,7 @@ def fork(store):
     with store.locked():
         if child := os.fork():
             assert os.waitpid(child, 0)[1] == 0
-            with open(store.path / "forebay.lock") as lock, pytest.raises(BlockingIOError):
+            with open(store.path / "forebay.lock") as lock, _raises(BlockingIOError):
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
     if not child:
         store.close()
@@ -65,6 +63,21 @@ def die_holding_the_lock(store):
         os.write(tell, b"!")
         sys.stdin.read()
         os._exit(0)
+
+
+def interrupted(store):
+    """Ctrl-C at random moments of appending."""
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    rng = random.Random(0)
+    store.create_topic("t", segment_bytes=20_000)
+    for _ in range(60):
+        end = store.end_offset("t", 0)
+        with suppress(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-4, 1e-3))
+            fill(store, 10**6, size=500, first=end)
+    end = fill(store, 1, first=store.end_offset("t", 0))
+    store.close()
+    assert stored(store.path) == list(range(end))
 
 
 def many_partitions(store, count):
@@ -107,12 +120,12 @@ def oversize(store):
     with open("/proc/self/statm") as status:
         cap = int(status.read().split()[0]) * resource.getpagesize() + (220 << 20)
     resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
-    with pytest.raises(InvalidBatchError, match="limit of 128 MiB"):
+    with _raises(InvalidBatchError, match="limit of 128 MiB"):
         store.append("t", 0, wrap(bomb, 1, attributes=1))
     for length in (2**31 - 1, 255 << 20):
         claim = numbered(2, 1)[:-1]
         claim[:12] = (2).to_bytes(8) + length.to_bytes(4)
-        with pytest.raises(InvalidBatchError, match="bad length"):
+        with _raises(InvalidBatchError, match="bad length"):
             store.append("t", 0, claim)
         with log_files(store.path)[0].open("ab") as log:
             log.write(claim)
@@ -123,9 +136,9 @@ def oversize(store):
 def failed_sync(store):
     """Run under strace, which fails every fdatasync."""
     with open_store(store.path, fsync=True) as syncing:
-        with pytest.raises(SyncError, match="Input/output error"):
+        with _raises(SyncError, match="Input/output error"):
             syncing.append("t", 0, numbered(0, 2))
-        with pytest.raises(SyncError, match="stopped writing"):
+        with _raises(SyncError, match="stopped writing"):
             syncing.append("t", 0, numbered(0, 2))
     fill(store, 1)
 
@@ -177,7 +190,7 @@ def read_only(store):
     _run("mount", "--bind", "-o", "ro", store.path, store.path)
     _is_refused(store, 2, errno.EROFS)
     with open_store(store.path) as other:
-        with pytest.raises(StoreError, match="read-only"):
+        with _raises(StoreError, match="read-only"):
             other.check_writable()
         assert not other.verify().findings
     assert stored(store.path) == [0, 1]
@@ -219,6 +232,17 @@ def _is_refused(store, offset, number):
     assert isinstance(error, DiskError), error
     assert (error.errno, error.may_be_written) == (number, False)
     assert error.retriable == (number != errno.EFBIG)
+
+
+@contextmanager
+def _raises(kind, match=""):
+    """Importing pytest would double the time that an actor takes to start."""
+    try:
+        yield
+    except kind as error:
+        assert match in str(error), error
+    else:
+        raise AssertionError(f"no {kind.__name__}")
 
 
 def _run(*command):

@@ -4,6 +4,7 @@ import random
 import shutil
 from contextlib import suppress
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -55,8 +56,9 @@ def _check_tail_is_cut(reopen, path, sample, end):
     assert stored(path) == list(range(end + 2))
 
 
-def test_a_tail_torn_at_any_byte_is_cut(reopen, path, sample):
-    for size in range(sample.positions[3], len(sample.data)):
+@pytest.mark.parametrize("stride", [7, pytest.param(1, marks=pytest.mark.slow)])
+def test_a_tail_torn_at_any_byte_is_cut(reopen, path, sample, stride):
+    for size in range(sample.positions[3], len(sample.data), stride):
         sample.put(sample.data[:size])
         _check_tail_is_cut(reopen, path, sample, 8 if size >= sample.positions[4] else 6)
 
@@ -85,10 +87,10 @@ def test_a_batch_inside_a_torn_value_is_not_taken_for_one(reopen, path):
     _check_tail_is_cut(reopen, path, sample, 8)
 
 
-@pytest.mark.parametrize("masks", [[0x10], pytest.param([1, 0x80, 0xFF], marks=pytest.mark.slow)])
-def test_any_flipped_byte_is_reported_and_what_follows_is_kept(reopen, path, sample, masks):
+@pytest.mark.parametrize("stride", [13, pytest.param(1, marks=pytest.mark.slow)])
+def test_any_flipped_byte_is_reported_and_what_follows_is_kept(reopen, path, sample, stride):
     start, end = sample.positions[2:4]
-    for at, mask in ((at, mask) for at in range(start, end) for mask in masks):
+    for at, mask in list(product(range(start, end), (1, 0x80, 0xFF)))[::stride]:
         damaged = bytearray(sample.data)
         damaged[at] ^= mask
         sample.put(damaged)
@@ -124,9 +126,20 @@ def test_writers_and_readers_carry_on_across_a_repair(reopen, path, sample):
             (finding,) = other.repair()
             assert other.repair() == []
         assert "2 to 3" in finding.remedy
+        assert cursor.poll() == []
         fill(writer, 3, first=12)
         assert [b.header.base_offset for run in iter(cursor.poll, []) for b in run] == [12, 14, 16]
     assert stored(path) == [0, 1, *range(4, 18)]
+
+
+def test_a_batch_whose_offset_a_lost_page_reached_is_not_believed(reopen, path, sample):
+    reach = sample.positions[1] + 8
+    sample.put(bytes(reach) + sample.data[reach:])
+    with pytest.raises(DamageError):
+        stored(path)
+    with reopen() as store:
+        store.repair()
+    assert stored(path)[-6:] == list(range(4, 10))
 
 
 def test_damaged_settings_are_reported_and_reset(reopen, path):
@@ -142,7 +155,7 @@ def test_damaged_settings_are_reported_and_reset(reopen, path):
     assert stored(path) == list(range(6))
 
 
-@pytest.mark.parametrize("cases", [40, pytest.param(1500, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("cases", [25, pytest.param(1500, marks=pytest.mark.slow)])
 def test_fuzzed_files_give_only_true_records_and_can_be_repaired(reopen, path, cases):
     with reopen() as store:
         store.create_topic("t", segment_bytes=12_000)

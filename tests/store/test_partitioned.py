@@ -3,6 +3,7 @@
 import random
 import shutil
 import struct
+import zlib
 from bisect import bisect_right
 
 import pytest
@@ -217,6 +218,18 @@ def test_bare_partition_directories_are_a_store_and_may_have_gaps(store, path, t
         assert snapshot(bare) == before
         fill(imported, 1, first=6)
     assert stored(bare) == [0, 1, 4, 5, 6, 7]
+
+
+def test_a_log_in_an_older_format_is_refused_by_name_and_never_cut(path):
+    message = struct.pack(">BBii", 0, 0, -1, 3) + b"old"
+    log = path / f"{FIRST}.log"
+    log.parent.mkdir(parents=True)
+    log.write_bytes(data := struct.pack(">qiI", 0, len(message) + 4, zlib.crc32(message)) + message)
+    with open_store(path) as store:
+        for call in (lambda: stored(path), lambda: store.append("t", 0, batch(b"a")), store.repair):
+            with pytest.raises(DamageError, match="older message format 0"):
+                call()
+    assert log.read_bytes() == data
 
 
 def test_a_lone_writers_drain_is_one_look_at_the_lock_and_one_write(reopen, tmp_path):

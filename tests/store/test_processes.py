@@ -129,6 +129,11 @@ def test_a_store_opened_before_a_fork_works_on_both_sides(store, run):
     assert store.end_offset("t", 0) + store.end_offset("t", 1) == 351
 
 
+def test_ctrl_c_during_appends_leaves_a_sound_log(run, store):
+    run("interrupted")
+    assert store.verify().findings == []
+
+
 def test_death_frees_the_lock_even_if_a_child_lives_on(store, start):
     with start("die_holding_the_lock") as process:
         assert process.wait(60) == -signal.SIGKILL

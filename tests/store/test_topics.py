@@ -123,6 +123,8 @@ def test_a_deleted_topic_starts_again_for_every_writer(store, reopen, path):
     with pytest.raises(UnknownTopicError):
         cursor.poll()
     fill(store, 1)
+    with pytest.raises(UnknownTopicError):
+        cursor.poll()
     assert stored(path) == [0, 1]
 
 
