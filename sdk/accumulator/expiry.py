@@ -7,6 +7,7 @@ from ..routing.table import RouteTable
 from .accumulator import Accumulator
 from .batch import ProducerBatch
 from .dispatcher import Dispatcher
+from .lane import Lane
 from .parking import Parking
 from .topic import Topic
 
@@ -39,7 +40,7 @@ class Expiry:
         ran_out = f"delivery_timeout_ms ({self.timeout * 1000:.0f}) ran out"
         starts = []
         for lane in self._accumulator.active:
-            reason = self._explain(ran_out, lane.topic, lane.trouble)
+            reason = self._explain(ran_out, lane.topic, _trouble(lane))
             for batch in lane.in_flight:
                 if batch.created <= cutoff and not batch.finished:
                     outcome = _outcome(batch, batch.on_the_wire or not by_sender)
@@ -57,7 +58,7 @@ class Expiry:
     def abort(self, reason: str, cause: BaseException | None, *, journaled: bool) -> None:
         """Fail every record. With a journal they stay in it, so their slots are not released."""
         for lane in self._accumulator.active:
-            said = self._explain(reason, lane.topic, lane.trouble)
+            said = self._explain(reason, lane.topic, _trouble(lane))
             unsent = lane.take_created_by(inf)
             for in_flight, batches in ((True, lane.in_flight), (False, unsent)):
                 for batch in batches:
@@ -73,6 +74,15 @@ class Expiry:
         trouble = trouble or self._routes.inquiry(topic.name).trouble
         said = f"topic {topic.name!r}: {reason}"
         return f"{said}; the last error was: {trouble}" if trouble else said
+
+
+def _trouble(lane: Lane) -> str | None:
+    """Nothing is sent to a queue that is down, so no failed attempt may be there to explain it."""
+    queue = lane.queue
+    if lane.trouble or queue.available:
+        return lane.trouble
+    owner = f" of broker {queue.broker}" if queue.broker else ""
+    return f"queue {queue.id}{owner} is unavailable"
 
 
 def _outcome(batch: ProducerBatch, may_be_leaving: bool) -> Outcome:

@@ -32,7 +32,8 @@ def test_the_next_name_server_stands_in(fake, fault):
         first.informed = False
     else:
         first.script.append(fault)
-    with Producer(fake.target, request_timeout_ms=300, **QUICK) as producer:
+    timeout = 500 if fault is silent else 30_000
+    with Producer(fake.target, request_timeout_ms=timeout, **QUICK) as producer:
         assert producer.send("t", b"v", partition=3).result(30).broker == "b"
 
 
@@ -83,7 +84,7 @@ def test_a_topic_is_created_where_brokers_allow_it(fake):
 
 
 @pytest.mark.parametrize("noticed", [True, False])
-def test_unpinned_messages_leave_a_dead_broker_and_pinned_ones_wait(fake, eventually, noticed):
+def test_unpinned_messages_leave_a_dead_broker_and_pinned_ones_wait(fake, noticed):
     for server in fake.name_servers:
         server.alert = noticed
     with Producer(fake.target, batching=False, **QUICK) as producer:
@@ -95,6 +96,25 @@ def test_unpinned_messages_leave_a_dead_broker_and_pinned_ones_wait(fake, eventu
         assert not any(each.done() for each in pinned)
         fake.brokers["a"].start()
     assert [m.body for m in fake.brokers["a"].log] == [b"%d" % n for n in range(10)]
+
+
+def test_a_record_that_expires_on_an_unavailable_queue_names_it(fake, eventually):
+    def last_queue(queues, message, arg):
+        seen[:] = queues
+        return queues[-1]
+
+    seen = []
+    with Producer(fake.target, route_refresh_ms=10, delivery_timeout_ms=300, **QUICK) as producer:
+        eventually(lambda: not producer.send("t", b"v", partition=3).exception(30))
+        fake.brokers["a"].stop()
+        eventually(
+            lambda: (
+                not producer.send("t", b"v", selector=last_queue).exception(30)
+                and not seen[0].available
+            )
+        )
+        error = producer.send("t", b"v", partition=1).exception(30)
+    assert "queue 1 of broker a is unavailable (not written)" in str(error)
 
 
 def test_a_read_only_broker_is_waited_for(fake, eventually):

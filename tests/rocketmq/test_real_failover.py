@@ -1,12 +1,13 @@
-"""A real broker is killed under load, and comes back."""
+"""A real broker is killed under load or frozen, and comes back."""
 
 import itertools
+import signal
 import time
 
 import pytest
 
 from sdk import Producer
-from sdk.routing import ByHash
+from sdk.routing import ByHash, RoundRobin
 
 pytestmark = pytest.mark.rocketmq
 
@@ -63,3 +64,19 @@ def test_unpinned_move_pinned_keep_their_order_and_nothing_acknowledged_is_lost(
         assert len({(message["broker"], message["queue"]) for message in own}) == 1
         first_copies = dict.fromkeys(int(message["body"]) for message in own)
         assert list(first_copies) == list(range(1200))
+
+
+def test_unpinned_leave_a_frozen_broker_that_the_name_server_still_lists(cluster):
+    cluster.create_topic("frozen")
+    options = {"batching": False, "selector": RoundRobin(), "request_timeout_ms": 2000}
+    with Producer(cluster.target, **options) as producer:
+        producer.send("frozen", b"v", partition=0).result(120)
+        cluster.signal("a", signal.SIGSTOP)
+        try:
+            pinned = producer.send("frozen", b"v", partition=0)
+            unpinned = [producer.send("frozen", b"v") for _ in range(16)]
+            assert {each.result(120).broker for each in unpinned} == {"b"}
+            assert not pinned.done()
+        finally:
+            cluster.signal("a", signal.SIGCONT)
+        assert pinned.result(120).broker == "a"
