@@ -1,17 +1,14 @@
 """How records are printed. A format turns some records of one partition into their lines."""
 
 import binascii
-import json
 from collections.abc import Callable, Sequence
+from json.encoder import encode_basestring, encode_basestring_ascii
 
 from storage_local.records.record import Record
 
 from .reporting import printable
 
 Format = Callable[[int, Sequence[Record]], bytes]
-
-_quote = json.JSONEncoder(ensure_ascii=False).encode
-_quote_as_ascii = json.JSONEncoder().encode
 
 
 def raw_values(partition: int, records: Sequence[Record]) -> bytes:
@@ -36,9 +33,9 @@ def json_lines(partition: int, records: Sequence[Record]) -> bytes:
 
 
 def _headers(record: Record) -> str:
-    if not record.headers:
+    if not (headers := record.headers):
         return ""
-    return ",".join([f"[{_text(name)},{_data(value)}]" for name, value in record.headers])
+    return ",".join([f"[{_text(name)},{_data(value)}]" for name, value in headers])
 
 
 def _data(data: bytes | None) -> str:
@@ -52,4 +49,6 @@ def _data(data: bytes | None) -> str:
 
 def _text(text: str) -> str:
     # JSON allows some controls and line separators unescaped; terminals and line readers don't.
-    return _quote(text) if not text.isascii() and text.isprintable() else _quote_as_ascii(text)
+    if text.isascii() or not text.isprintable():
+        return encode_basestring_ascii(text)
+    return encode_basestring(text)

@@ -8,6 +8,7 @@ from ..errors import InvalidValueError
 # Numbers stay as they were written, so 1.10 and long ids are the keys that the user sees.
 _decode = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str).decode
 _EXPECTED = "--key-field needs one JSON object a line"
+_NOT_AN_OBJECT = f"not a JSON object; {_EXPECTED} (jq -c '.[]' unpacks an array)"
 
 
 def key_from_json(line: bytes, field: str) -> bytes | None:
@@ -15,6 +16,8 @@ def key_from_json(line: bytes, field: str) -> bytes | None:
     try:
         document = _decode(line.decode("utf-8", "surrogateescape"))
     except json.JSONDecodeError as error:
+        if line.lstrip().startswith(b"["):
+            raise InvalidValueError(_NOT_AN_OBJECT) from None
         reason = error.msg.removesuffix(" at")
         raise InvalidValueError(
             f"not JSON ({reason} at column {error.colno}); {_EXPECTED}"
@@ -22,7 +25,7 @@ def key_from_json(line: bytes, field: str) -> bytes | None:
     except RecursionError:
         raise InvalidValueError("the JSON is nested too deeply") from None
     if not isinstance(document, dict):
-        raise InvalidValueError(f"not a JSON object; {_EXPECTED}")
+        raise InvalidValueError(_NOT_AN_OBJECT)
     value = document[field] if field in document else _follow_path(document, field)
     if isinstance(value, str):
         try:

@@ -160,10 +160,10 @@ def _split(chunks: Chunks, max_size: int) -> Iterator[list[bytes]]:
         unfinished += chunk
         if b"\n" in chunk:
             seen_lf = True
-            data = bytes(unfinished)
-            lines = (data.replace(b"\r\n", b"\n") if b"\r" in data else data).split(b"\n")
+            has_cr = b"\r" in unfinished
+            lines = bytes(unfinished).split(b"\n")
             unfinished = bytearray(lines.pop())
-            yield lines
+            yield [line.removesuffix(b"\r") for line in lines] if has_cr else lines
         if len(unfinished) > max_size + len(b"\r"):
             if not seen_lf and b"\r" in unfinished:
                 yield from _split(_cr_to_lf(chain([bytes(unfinished)], chunks)), max_size)

@@ -32,6 +32,8 @@ class Record:
     def headers(self) -> Headers:
         """(name, value) pairs in the order they were sent. A name may repeat."""
         flat = self._flat_headers
+        if not flat:
+            return []
         return [(flat[index], flat[index + 1]) for index in range(0, len(flat), 2)]
 
     @property

@@ -31,6 +31,7 @@ def test_the_key_is_the_field_as_it_was_written(line, field, key):
         (b'{"ID": 1}', "no field 'id'"),
         (b'{"id": [1]}', "is an array"),
         (rb'{"id": "\ud83d"}', "half a surrogate pair"),
+        (b"[", "unpacks an array"),
         pytest.param(b"[" * 1_000_000, "nested too deeply", id="deep"),
     ],
 )

@@ -35,8 +35,9 @@ def test_files_and_standard_input_are_stored_in_order_and_summed_up(tmp_path, da
 
 def test_flags_and_a_config_file_reach_the_producer(tmp_path, data):
     (tmp_path / "p").write_text("compression.type = lz4\nbootstrap.servers=127.0.0.1:1\n")
-    flags = ["-q", "-X", "num.partitions=3", "--partition", "2", "--key", "k", "--header", "a=b=c", "--config"]
-    assert forebay("produce", data, "t", *flags, tmp_path / "p", stdin=b"x" * 999) == (b"", "")
+    flags = "-q -X num.partitions=3 --partition 2 --key k --header a=b=c --config"
+    said = forebay("produce", data, "t", *flags.split(), tmp_path / "p", stdin=b"x" * 999)
+    assert said == (b"", "")
     [record] = stored(data, 2)
     assert (record.key, record.headers) == (b"k", [("a", b"b=c")])
     with open_store(data) as store:
