@@ -1,0 +1,86 @@
+"""metrics() and its Prometheus collector, on the manual clock, where every figure is exact."""
+
+import pytest
+from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client.parser import text_string_to_metric_families
+
+from sdk import AsyncProducer, Producer
+from sdk.prometheus import ProducerCollector
+from sdk.testing import MemoryTarget
+
+
+@pytest.fixture
+def target():
+    with MemoryTarget() as target:
+        yield target
+
+
+def causes(producer):
+    figures = producer.metrics()
+    return [figures[f"batch-{cause}-total"] for cause in ("full", "linger", "flush", "memory")]
+
+
+def scrape(producers):
+    registry = CollectorRegistry(auto_describe=True)
+    registry.register(ProducerCollector(producers))
+    families = text_string_to_metric_families(generate_latest(registry).decode())
+    return {
+        (sample.name, *sample.labels.values()): sample.value
+        for family in families
+        for sample in family.samples
+    }
+
+
+def test_each_batch_is_counted_under_the_reason_that_it_left(target):
+    producer = Producer(target, batch_size=1000, buffer_memory=2000)
+    producer.send("a", bytes(1000)).result()
+    assert causes(producer) == [1, 0, 0, 0]
+    producer.send("a", b"x").result()
+    assert causes(producer) == [1, 1, 0, 0]
+    producer.send("a", b"x")
+    producer.flush()
+    assert causes(producer) == [1, 1, 1, 0]
+    producer.send("a", b"x")
+    producer.send("b", b"there is room for only one batch")
+    assert causes(producer) == [1, 1, 1, 1]
+
+
+def test_the_figures_agree_with_what_the_target_saw(target):
+    producer = Producer(target, compression_type="lz4", linger_ms=10)
+    target.set_latency(ms=3)
+    for count in (10, 30):
+        for _ in range(count):
+            producer.send("t", bytes(100))
+        target.advance(ms=50)
+    sizes = [batch.size for batch in target.batches()]
+    expected = {
+        "record-send-total": 40,
+        "records-per-batch-avg": 20,
+        "byte-total": sum(sizes),
+        "batch-size-avg": sum(sizes) / 2,
+        "batch-size-max": max(sizes),
+        "compression-rate-avg": sum(sizes) / (2 * 61 + 40 * 109),
+        "record-queue-time-avg": 10,
+        "request-latency-avg": 3,
+        "buffer-available-bytes": 32 << 20,
+    }
+    assert {name: producer.metrics()[name] for name in expected} == pytest.approx(expected)
+
+    target.fail_next(2)
+    target.fail_next(retriable=False)
+    assert producer.send("t", b"x").exception() is not None
+    assert [producer.metrics()[f"record-{kind}-total"] for kind in ("retry", "error")] == [2, 1]
+
+
+def test_prometheus_gets_counters_labels_and_seconds(target):
+    orders, logs = Producer(target, linger_ms=20), Producer(target)
+    for _ in range(2):
+        orders.send("t", b"x").result()
+    samples = scrape({"orders": orders, 'lo"gs\n': logs, "not started": AsyncProducer(target)})
+    assert samples["forebay_record_send_total", "orders"] == 2
+    assert samples["forebay_record_send_total", 'lo"gs\n'] == 0
+    assert samples["forebay_batch_closed_total", "linger", "orders"] == 2
+    assert samples["forebay_record_queue_time_seconds_count", "orders"] == 2
+    assert samples["forebay_record_queue_time_seconds_sum", "orders"] == pytest.approx(0.04)
+    assert samples["forebay_record_queue_time_max_seconds", "orders"] == pytest.approx(0.02)
+    assert scrape(logs)["forebay_buffer_total_bytes", "default"] == 32 << 20
