@@ -15,6 +15,7 @@ from .errors import (
     UndeliveredError,
     WaitTimeoutError,
 )
+from .log_handler import LogHandler
 from .message import Message
 from .producer import Producer
 from .receipt import Receipt
@@ -41,6 +42,7 @@ __all__ = [
     "DeliveryError",
     "DeliveryTimeoutError",
     "HalfMessage",
+    "LogHandler",
     "Message",
     "Outcome",
     "Producer",

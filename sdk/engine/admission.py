@@ -55,9 +55,17 @@ def admit(
                 engine.accumulator.budget.withdraw(claim)
 
 
-def admit_or_drop(engine: Engine, draft: Draft) -> Delivery:
-    """For a caller that must never wait, such as a log handler."""
-    return _offer(engine, _topic(engine, draft.topic), draft, None) or _drop(engine, draft)
+def admit_or_drop(engine: Engine, draft: Draft) -> Delivery | None:
+    """For a caller that must never wait, such as a log handler. None means dropped."""
+    delivery = _offer(engine, _topic(engine, draft.topic), draft, None)
+    if delivery is None:
+        _drop(engine, draft)
+    return delivery
+
+
+def open_topic(engine: Engine, draft: Draft, wake: Wake) -> Wait[Topic]:
+    """Wait now for what `admit_or_drop` will not, so that even its first record is journaled."""
+    return _route(engine, draft, wake, monotonic() + engine.config.max_block_ms / 1000)
 
 
 def _topic(engine: Engine, name: str) -> Topic:

@@ -1,0 +1,165 @@
+"""A logging handler that never waits for its target. What it cannot hand over, it counts."""
+
+import logging
+from contextlib import suppress
+from functools import partial
+from threading import get_ident
+from typing import TYPE_CHECKING, Any
+
+from attrs import evolve
+
+from .accumulator.draft import Draft
+from .config.checks import wrong_type
+from .drafter import Drafter
+from .engine import admission, process
+from .engine.link import Link
+from .errors import InvalidTypeError, ProducerError, UndeliveredError
+from .producer import Producer
+from .transport.targets import Target
+from .waiting import block_on, deadline_after
+
+if TYPE_CHECKING:
+    from .aio import AsyncProducer
+
+_OWN_LOGGER = "forebay"
+_SECONDS_TO_FLUSH = 5.0
+
+
+class LogHandler(logging.Handler):
+    """Sends each log record to `topic`, as its formatted text or, with `json=True`, as JSON.
+
+    `producer` is a Producer or an AsyncProducer, which stays the caller's to close. Or it is a
+    target, for which the handler opens and closes a producer of its own, with `options`.
+    """
+
+    def __init__(
+        self,
+        producer: "Producer | AsyncProducer | Target",
+        topic: str,
+        *,
+        level: int | str = logging.NOTSET,
+        json: bool = False,
+        **options: Any,
+    ) -> None:
+        if not isinstance(topic, str):
+            raise wrong_type("topic", "a str", topic)
+        if not isinstance(json, bool):
+            raise wrong_type("json", "True or False", json)
+        self._topic = topic
+        self._json: logging.Formatter | None = None
+        if json:
+            from .log_json import JsonFormatter
+
+            self._json = JsonFormatter()
+        #: Log records that were never handed to the producer, as when its buffer was full.
+        self.dropped = 0
+        self._drops_reported = 0
+        self._sending_threads: set[int] = set()
+        self._link: Link | None = None
+        self._producer: Any = None
+        self._open_own: partial[Producer] | None = None
+        if not hasattr(producer, "_link"):
+            self._open_own = partial(Producer, producer, **options)
+        elif options:
+            raise InvalidTypeError(f"give {', '.join(options)} to the producer, not to LogHandler")
+        else:
+            self._producer = producer
+        self._connect()
+        super().__init__(level)  # last: it registers us to be flushed and closed at exit
+
+    def handle(self, record: logging.LogRecord) -> Any:
+        """As the base class does, without its lock, which `logging.shutdown` holds to flush."""
+        verdict: Any = self.filter(record) if self.filters else True
+        if verdict:
+            self.emit(verdict if isinstance(verdict, logging.LogRecord) else record)
+        return verdict
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.name == _OWN_LOGGER:
+            _show_if_nobody_else_does(record)
+            return
+        try:
+            line = self.format(record) if self._json is None else self._json.format(record)
+            sent = self._send(line.encode("utf-8", "backslashreplace"), int(record.created * 1000))
+        except ProducerError:
+            sent = False
+        except Exception:
+            sent = False
+            self.handleError(record)
+        if not sent:
+            self.dropped += 1
+
+    def flush(self) -> None:
+        """Wait up to 5 seconds for what was logged so far. Failures are the producer's to raise."""
+        if self._link is not None and self._link.engine.gate.accepting:
+            deadline = deadline_after(_SECONDS_TO_FLUSH)
+            with suppress(ProducerError):
+                block_on(partial(self._link.engine._drain, deadline=deadline))
+
+    def close(self) -> None:
+        """Close the producer if it is the handler's own, and report any drops on stderr.
+
+        Like a FileHandler, it opens again if it is still used: `dictConfig` closes every handler,
+        even those that it leaves in place.
+        """
+        if self._open_own is not None and self._producer is not None:
+            producer, self._producer, self._link = self._producer, None, None
+            try:
+                producer.close(_SECONDS_TO_FLUSH)
+            except UndeliveredError as error:
+                process.report_loss(error)
+        unreported, self._drops_reported = self.dropped - self._drops_reported, self.dropped
+        if unreported:
+            cause = f"dropped by the LogHandler of {self._topic!r}"
+            process.report_loss(UndeliveredError({cause: unreported}))
+        super().close()
+
+    def _connect(self) -> Link | None:
+        """None while an AsyncProducer has not been started."""
+        producer = self._producer
+        if producer is None and self._open_own is not None:
+            producer = self._open_own()
+        link: Link | None = producer._link
+        if link is None:
+            return None
+        engine = link.live_engine()
+        # A line is already text, so a serializer that is meant for other records must not see it.
+        self._drafter = Drafter(evolve(engine.config, value_serializer=None), engine.transport)
+        engine.transport.check_topic(self._topic)
+        if self._open_own is not None:
+            block_on(partial(admission.open_topic, engine, self._draft(b"", 0)))
+        self._producer, self._link = producer, link
+        return link
+
+    def _draft(self, value: bytes, timestamp_ms: int) -> Draft:
+        return self._drafter.draft(
+            self._topic, value, None, None, None, timestamp_ms, None, None, None, None
+        )
+
+    def _send(self, value: bytes, timestamp_ms: int) -> bool:
+        thread = get_ident()
+        if thread in self._sending_threads:  # a selector, a finalizer or a signal handler logs
+            return False
+        try:
+            self._sending_threads.add(thread)
+            link = self._link or self._connect()
+            if link is None:
+                return False
+            draft = self._draft(value, timestamp_ms)
+            gate = link.engine.gate
+            if gate.try_offer(draft) is None:
+                return admission.admit_or_drop(link.live_engine(), draft) is not None
+            if gate.accumulator.just_filled is not None:
+                gate.help_sender()
+            return True
+        finally:
+            self._sending_threads.discard(thread)
+
+
+def _show_if_nobody_else_does(record: logging.LogRecord) -> None:
+    """The producer's own warnings must not feed it, nor vanish because it is the only handler."""
+    handlers = [*logging.getLogger(_OWN_LOGGER).handlers, *logging.root.handlers]
+    fallback = logging.lastResort
+    alone = all(isinstance(handler, LogHandler) for handler in handlers)
+    if alone and fallback is not None and record.levelno >= fallback.level:
+        fallback.handle(record)
