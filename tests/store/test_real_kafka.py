@@ -5,19 +5,22 @@ import re
 import shutil
 import time
 import uuid
+from contextlib import ExitStack
 
 import pytest
 from confluent_kafka import Producer, TopicPartition
 from confluent_kafka.admin import OffsetSpec
 
+import sdk
 from storage_local import open_store
 from storage_local.records.header import CONTROL
 from tests.support import maven
 from tests.support.kafka import DUMP_LOG_SEGMENTS, run_tool, wait_until
-from tests.support.store import T0, batch, fill, log_files
+from tests.support.store import T0, fill, log_files
 
 pytestmark = pytest.mark.kafka
 
+CODECS = ("none", "gzip", "snappy", "lz4", "zstd")
 COMPLAINTS = (
     "ismatch",
     "isvalid: false",
@@ -30,16 +33,23 @@ COMPLAINTS = (
 
 
 def _write_every_codec(path, topic):
-    """Three segments. One batch in each codec spans several of its blocks."""
+    """100 batches from five producers. One in each codec spans several of its blocks."""
     rng = random.Random(0)
-    with open_store(path) as store:
-        store.create_topic(topic, segment_bytes=400_000)
+    options = {"segment_bytes": 200_000, "batch_size": 1 << 19, "linger_ms": 60_000}
+    with ExitStack() as stack:
+        producers = [
+            stack.enter_context(sdk.Producer(path, compression_type=codec, **options))
+            for codec in CODECS
+        ]
         for n in range(100):
-            size = 40_000 if n < 5 else 800
-            values = [rng.randbytes(size // 2).hex().encode() for _ in range(5)]
             timestamp = T0 + 10 * n + rng.randrange(40)
-            data = batch(*values, timestamp=timestamp, step=n % 3 - 1, key=b"k", codec=n % 5)
-            store.append(topic, 0, data)
+            for step in range(5):
+                value = rng.randbytes(20_000 if n < 5 else 400).hex() + "." * 300
+                producers[n % 5].send(
+                    topic, value, b"k", timestamp_ms=timestamp + step * (n % 3 - 1)
+                )
+            producers[n % 5].flush()
+    with open_store(path) as store:
         return list(store.read(topic, 0))
 
 
@@ -63,17 +73,19 @@ def test_dump_log_segments_finds_nothing_wrong(path):
     assert _complaints(output) == []
     assert output.count("isvalid: true") == 100
     assert output.count("| offset: ") == len(records)
-    for codec in ("none", "gzip", "snappy", "lz4", "zstd"):
+    for codec in CODECS:
         assert output.count(f"compresscodec: {codec} ") == 20
     for suffix, size, start in ((".index", 8, "offset: "), (".timeindex", 12, "timestamp: ")):
         entries = sum(file.stat().st_size for file in indexes if file.suffix == suffix) // size
         assert output.count(f"\n{start}") == entries > 20
-    assert _dump(indexes, "--index-sanity-check").count("passed sanity check") == len(indexes)
+    output = _dump(indexes, "--index-sanity-check")
+    empty = sum(not file.stat().st_size for file in indexes)  # a segment of one batch has no entry
+    assert output.count("passed sanity check") == len(indexes) - empty
 
     for file in indexes:  # it exits with 0 regardless, so show that we would notice
-        data = bytearray(file.read_bytes())
-        data[3 if file.suffix == ".index" else 7] ^= 1
-        file.write_bytes(data)
+        if data := bytearray(file.read_bytes()):
+            data[3 if file.suffix == ".index" else 7] ^= 1
+            file.write_bytes(data)
     assert len(_complaints(_dump(indexes))) >= 2
 
 
