@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from .delays import delay_level
 from .delivery import Delivery
 from .errors import (
     BufferFullError,
@@ -53,4 +54,5 @@ __all__ = [
     "TargetError",
     "UndeliveredError",
     "WaitTimeoutError",
+    "delay_level",
 ]

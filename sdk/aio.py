@@ -88,7 +88,8 @@ class AsyncProducer(AsyncIntake):
         draft = link.drafter.draft(
             topic, value, key, headers, partition, timestamp_ms, selector, arg, tag, half
         )
-        return AsyncHalfMessage(await wait_on(partial(store_half, link, half, draft)))
+        finish = await wait_on(partial(store_half, link, half, draft))
+        return AsyncHalfMessage(await run_sync(finish))
 
     async def flush(self, timeout: float | None = None) -> None:
         """Wait for what was accepted so far, as `Producer.flush` does."""

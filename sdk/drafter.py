@@ -87,7 +87,7 @@ class Drafter:
             if isinstance(until, Half):
                 draft.deferral = message, until
             elif until is not None and _number(until, "delay_ms", _LONGEST_DELAY_MS):
-                draft.deferral = message, Delay(index(until))
+                draft.deferral = message, Delay(index(until), timestamp_ms is not None)
         return draft
 
     def redraft(self, message: Message) -> Draft:

@@ -21,6 +21,8 @@ class Delay:
     """Keep a message from readers for this long."""
 
     delay_ms: int
+    #: False if the sender gave none, so that a target may stamp the message as it releases it.
+    keeps_timestamp: bool = False
 
 
 @frozen

@@ -67,7 +67,8 @@ class Producer(Intake):
         draft = link.drafter.draft(
             topic, value, key, headers, partition, timestamp_ms, selector, arg, tag, half
         )
-        return block_on(partial(store_half, link, half, draft))
+        finish = block_on(partial(store_half, link, half, draft))
+        return finish()
 
     def flush(self, timeout: float | None = None) -> None:
         """Send what was accepted so far, and wait for its deliveries and their callbacks.

@@ -4,15 +4,17 @@ import os
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from math import inf
 from types import TracebackType
 from typing import Self
 
 from .accumulator.draft import Draft
-from .engine.admission import admit
+from .engine.admission import admit, place
 from .engine.link import Link
 from .errors import InvalidValueError, ProducerError
 from .message import Half
+from .receipt import Receipt
 from .waiting import Wait, Wake
 
 
@@ -20,21 +22,36 @@ def new_half() -> Half:
     return Half(os.urandom(16).hex())
 
 
-def store_half(link: Link, half: Half, draft: Draft, wake: Wake) -> Wait["HalfMessage"]:
-    """Wait for the target: work that began before the half was stored could lose its message."""
-    engine = link.engine
-    delivery = yield from admit(engine, draft, link.drafter.redraft, wake)
-    if engine.transport.limits.routes_are_local:  # elsewhere it travels alone, and at once
-        with engine.lock:
-            engine.accumulator.flush()
-        engine.gate.wake_sender()
-    yield from delivery._wait(wake, inf)  # delivery_timeout_ms bounds this
-    receipt = delivery.result()
+def store_half(
+    link: Link, half: Half, draft: Draft, wake: Wake
+) -> Wait[Callable[[], "HalfMessage"]]:
+    """Do the waiting, and return the last step, which may block on a disk.
 
+    After that the half is stored. Work that began any sooner could lose its message.
+    """
+    engine = link.engine
+    if not engine.transport.limits.prepares_halves:
+        delivery = yield from admit(engine, draft, link.drafter.redraft, wake)
+        if engine.transport.limits.routes_are_local:  # elsewhere it travels alone, and at once
+            yield from engine.drain(wake, inf)
+        yield from delivery._wait(wake, inf)  # delivery_timeout_ms bounds these waits
+        return partial(_half_message, link, half, delivery.result())
+    message = yield from place(engine, draft, wake)
+    yield from engine.drain(wake, inf)  # or its commit could overtake an earlier send
+
+    def prepare() -> HalfMessage:
+        engine.transport.prepare(message, half)
+        receipt = Receipt(message.topic, message.partition or 0, None, message.timestamp_ms)
+        return _half_message(link, half, receipt)
+
+    return prepare
+
+
+def _half_message(link: Link, half: Half, receipt: Receipt) -> "HalfMessage":
     def settle(commit: bool) -> None:
-        live = link.live_engine()
-        live.check_accepting()
-        live.transport.settle(half, receipt, commit)
+        engine = link.live_engine()
+        engine.check_accepting()
+        engine.transport.settle(half, receipt, commit)
 
     return HalfMessage(half.transaction_id, settle)
 

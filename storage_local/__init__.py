@@ -1,5 +1,7 @@
 """Forebay's embedded store: an append-only log of Kafka record batches in a directory."""
 
+from typing import TYPE_CHECKING
+
 from .errors import (
     CodecError,
     DamageError,
@@ -17,6 +19,20 @@ from .records.record import Record
 from .store import Store, open_store
 from .topics import Topic
 
+if TYPE_CHECKING:
+    from .messaging.feeds import Received
+    from .messaging.named_reader import Reader
+else:
+
+    def __getattr__(name):
+        """The named reader is imported on first use."""
+        if name not in ("Reader", "Received"):
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from .messaging import named_reader
+
+        return getattr(named_reader, name)
+
+
 __all__ = [
     "CodecError",
     "Cursor",
@@ -26,6 +42,8 @@ __all__ = [
     "InvalidArgumentError",
     "InvalidBatchError",
     "OffsetGoneError",
+    "Reader",
+    "Received",
     "Record",
     "Report",
     "Store",

@@ -91,7 +91,7 @@ class StoreReader:
         if since_ms is not None:
             check_number("offset", offset, 0)
             with suppress(UnknownTopicError):  # raised below, unless we are to wait for it
-                offset = max(offset, self._replay_offset(topic, partition, since_ms))
+                offset = max(offset, replay_offset(self, topic, partition, since_ms))
         batches = self._batches(topic, partition, offset, follow, tags)
         return chain.from_iterable(batch.tagged(wanted, offset) for batch in batches)
 
@@ -174,12 +174,6 @@ class StoreReader:
                     count,
                 )
 
-    def _replay_offset(self, topic: str, partition: int, since_ms: int) -> int:
-        check_number("since_ms", since_ms, -INT64_MAX)
-        end = self.end_offset(topic, partition)  # first, so that what comes meanwhile is read
-        found = self.offset_for_time(topic, partition, since_ms)
-        return end if found is None else found
-
     def _found_by_key(
         self, topic: Topic, key: bytes, since_ms: int, until_ms: int
     ) -> Iterator[tuple[int, Record]]:
@@ -255,6 +249,14 @@ class StoreReader:
     def _check_open(self) -> None:
         if self._closed:
             raise StoreError(f"the store at {self.path} is closed")
+
+
+def replay_offset(store: StoreReader, topic: str, partition: int, since_ms: int) -> int:
+    """Where a replay from this time starts: at the end, if nothing is so recent."""
+    check_number("since_ms", since_ms, -INT64_MAX)
+    end = store.end_offset(topic, partition)  # first, so that what comes meanwhile is read
+    found = store.offset_for_time(topic, partition, since_ms)
+    return end if found is None else found
 
 
 def _key_bytes(key: bytes | str) -> bytes:

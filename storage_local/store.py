@@ -2,8 +2,9 @@
 
 import os
 import time
+from collections.abc import Sequence
 from contextlib import suppress
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from attrs import evolve
 
@@ -28,6 +29,9 @@ from .topics import (
     with_settings,
 )
 from .writer import StoreWriter
+
+if TYPE_CHECKING:  # messaging/ is imported on first use, since most programs never need it
+    from .messaging.named_reader import Reader
 
 
 @typed_errors
@@ -79,6 +83,34 @@ class Store(StoreWriter):
         """Store the records that dead producers left in their journals, and return how many."""
         self._knows_of_journals = True
         return recovery.finish_orphans(self)
+
+    @typed_errors
+    def release_due(self) -> int:
+        """Release the delayed messages that are due, as a running producer would. Return how many.
+
+        It also finishes dead producers' journals, and the commits that their death interrupted.
+        """
+        from .messaging.release import release_due
+        from .messaging.timer import Timer
+
+        return release_due(self, Timer(self), wait=True)
+
+    def reader(
+        self,
+        group: str,
+        topic: str,
+        *,
+        tags: str | None = None,
+        retry_delays_ms: Sequence[int] | None = None,
+    ) -> "Reader":
+        """Read all of a topic from where this group left off. One reader at a time may do so.
+
+        A rejected message comes back after each of `retry_delays_ms`, by default RocketMQ's 16
+        from 10 seconds to 2 hours, and then goes to the topic %DLQ%group.
+        """
+        from .messaging.named_reader import Reader
+
+        return Reader(self, group, topic, tags, retry_delays_ms)
 
     def create_topic(self, name: str, num_partitions: int = 1, **settings: int | None) -> Topic:
         """The settings are `segment_bytes`, `segment_ms`, `retention_bytes` and `retention_ms`."""
@@ -160,21 +192,26 @@ class Store(StoreWriter):
         Offsets do not change: an empty batch stands in for the records that were lost. Dead
         producers' journals are finished too.
         """
+        from .messaging.upkeep import repair_notes
+
         with self.locked():
             self._announce_change()
             for name in self._catalog.names(".gone"):
                 self._finish_deletion(name)
             mended = [self._reset_settings(*item) for item in self._damaged_settings().items()]
-            mended += self._layout.repair(self.topics())
+            mended += self._layout.repair(self.topics()) + repair_notes(self)
             waiting = self._journal_findings()
             self.finish_journals()
             return mended + [evolve(each, remedy="stored them") for each in waiting]
 
     def _verify(self) -> Report:
+        from .messaging.upkeep import check_notes
+
         self._check_open()
         damaged = self._damaged_settings()
         report = Report([Finding(e.path, e.position, e.reason) for e in damaged.values()])
         self.layout.verify(self._topics_but(damaged), report)
+        report.findings += check_notes(self)
         with suppress(DamageError):  # which is among the findings already
             report.findings += self._journal_findings()
         return report
@@ -185,6 +222,12 @@ class Store(StoreWriter):
             Finding(path, 0, f"{count} records of {topic}-{number} wait in a dead writer's journal")
             for (topic, number), count in self.waiting_in_journals().items()
         ]
+
+    def _first_held(self, topic: str, partition: int) -> int | None:
+        from .messaging.upkeep import first_offset_needed
+
+        offsets = super()._first_held(topic, partition), first_offset_needed(self, topic, partition)
+        return min((offset for offset in offsets if offset is not None), default=None)
 
     def _damaged_settings(self) -> dict[str, DamageError]:
         damaged = {}

@@ -14,9 +14,10 @@ from .fs import FileSystem
 MAX_PARTITIONS = 100_000  # so that the longest name, a dash and a number fit in a file name
 INT64_MAX = 2**63 - 1
 SETTINGS = ("segment_bytes", "segment_ms", "retention_bytes", "retention_ms")
+DELAY_PREFIX, RETRY_PREFIX, DEAD_PREFIX = "%DELAY%", "%RETRY%", "%DLQ%"
 
 _MAX_NAME = 249
-_NAME = re.compile(r"(%RETRY%|%DLQ%)?[A-Za-z0-9._-]+")
+_NAME = re.compile(r"(%RETRY%|%DLQ%)?[A-Za-z0-9._-]+|%DELAY%[1-9][0-9]{0,15}")
 _MAX_FILE = 1 << 16
 
 
@@ -25,7 +26,7 @@ def is_topic_name(name: str) -> bool:
 
 
 def check_topic_name(name: object) -> None:
-    """Kafka's rule, and RocketMQ's prefixes %RETRY% and %DLQ%. Raises InvalidArgumentError."""
+    """Kafka's rule, and the prefixes %DELAY%, %RETRY% and %DLQ%. Raises InvalidArgumentError."""
     if not isinstance(name, str):
         raise InvalidArgumentError(f"topic must be a str, not {type(name).__name__}")
     if not is_topic_name(name):

@@ -68,6 +68,12 @@ def open_topic(engine: Engine, draft: Draft, wake: Wake) -> Wait[Topic]:
     return _route(engine, draft, wake, monotonic() + engine.config.max_block_ms / 1000)
 
 
+def place(engine: Engine, draft: Draft, wake: Wake) -> Wait[Message]:
+    """Choose a local partition for a deferred message that will not travel in a batch."""
+    topic = yield from _route(engine, draft, wake, monotonic() + engine.config.max_block_ms / 1000)
+    return _placed(engine, topic, draft)
+
+
 def _topic(engine: Engine, name: str) -> Topic:
     engine.check_accepting()
     topic = engine.accumulator.topics.get(name)
@@ -119,13 +125,18 @@ def _defer(
         deferred.choice = draft.choice
         deferred.alone = True
         return deferred
+    return redraft(engine.transport.defer(_placed(engine, topic, draft), until_when))
+
+
+def _placed(engine: Engine, topic: Topic, draft: Draft) -> Message:
+    assert draft.deferral is not None
     if draft.choice is not None:
         draft.choice.make(topic.queues, topic.healthy)
     with engine.lock:
         lane = topic.lane_for(draft)
         if lane is topic.sticky:  # no batch will close there, so it would never move on
             topic.sticky_batch_closed(draft.size, engine.accumulator.batch_size)
-    return redraft(engine.transport.defer(evolve(message, partition=lane.queue.id), until_when))
+    return evolve(draft.deferral[0], partition=lane.queue.id)
 
 
 def _offer(engine: Engine, topic: Topic, draft: Draft, claim: Claim | None) -> Delivery | None:

@@ -59,7 +59,7 @@ class Engine:
         deadline = deadline_after(timeout)
         if self.reporter.inherited:
             return
-        if not (yield from self._drain(wake, deadline)):
+        if not (yield from self.drain(wake, deadline)):
             raise WaitTimeoutError(
                 f"flush() timed out after {timeout} s, with {self._pending_records()} records "
                 "still on their way"
@@ -90,7 +90,7 @@ class Engine:
         try:
             with self.lock:
                 self.wind_down()
-            drained = yield from self._drain(wake, deadline)
+            drained = yield from self.drain(wake, deadline)
         except GeneratorExit:
             if cancellable:
                 self._unattended = left_to_sender = True
@@ -164,7 +164,8 @@ class Engine:
         self.gate.accepting = False
         self.transport.abandon()
 
-    def _drain(self, wake: Wake, deadline: float) -> Wait[bool]:
+    def drain(self, wake: Wake, deadline: float) -> Wait[bool]:
+        """Hurry what was accepted so far, and wait until it is done."""
         with self.lock:
             self.accumulator.flush()
             self.parking.flush()

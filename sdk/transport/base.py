@@ -52,6 +52,8 @@ class Limits:
     takes_compressed_batches: bool = True
     #: True if routes come at once, so send() waits for one. Otherwise records wait in memory.
     routes_are_local: bool = False
+    #: True if a half message goes to `prepare`, and not through `defer` and a batch.
+    prepares_halves: bool = False
     #: True if every record must pass `check_message`.
     checks_messages: bool = False
     #: Except a record with only a value, of 1 to this many bytes. Checking costs more than sending.
@@ -173,6 +175,10 @@ class Transport(ABC):
         """
         feature = "delay_ms" if isinstance(until, Delay) else "a transactional message"
         raise InvalidValueError(f"this target does not support {feature}")
+
+    def prepare(self, message: Message, half: Half) -> None:
+        """With `prepares_halves`: store a half message, whose partition is chosen. May block."""
+        raise NotImplementedError
 
     def settle(self, half: Half, receipt: Receipt, commit: bool) -> None:
         """Commit or roll back a delivered half message. Any thread; may block."""

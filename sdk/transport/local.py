@@ -8,25 +8,32 @@ from time import monotonic
 
 from storage_local import StoreError, open_store
 from storage_local.journal.writer import Journal
+from storage_local.messaging.parking import ensure_lanes
 from storage_local.records.codecs import get_codec
-from storage_local.topics import SETTINGS, check_topic_name
+from storage_local.topics import DELAY_PREFIX, RETRY_PREFIX, SETTINGS, check_topic_name
 
 from ..accumulator.batch import ProducerBatch
 from ..config.producer import Config
 from ..errors import InvalidValueError, TargetError
-from ..receipt import Ack
+from ..message import Delay, Half, Message
+from ..receipt import Ack, Receipt
 from ..routing.queue import Queue
 from .base import Delivered, Event, Failed, Limits, Routed, RouteFailed, Shipment, Transport
+from .deferred.delays import Delays
+from .deferred.halves import Halves
 
 _log = logging.getLogger("forebay")
 
 _BROKER = "local"
 _SECONDS_BETWEEN_ORPHAN_CHECKS = 2.0
 _SECONDS_BETWEEN_HOUSEKEEPING = 30.0
+# So that even a producer that closes at once does what has fallen due.
+_PATIENCE_FOR_RELEASES = 0.8
+_PATIENCE_FOR_CHECK_BACKS = 5.0
 
 
 class LocalTransport(Transport):
-    limits = Limits(in_flight_per_queue=1 << 30, routes_are_local=True)
+    limits = Limits(in_flight_per_queue=1 << 30, routes_are_local=True, prepares_halves=True)
 
     def __init__(self, path: str, config: Config, layout: str | None = None) -> None:
         self._options = options = config.store
@@ -42,6 +49,8 @@ class LocalTransport(Transport):
         self._wakes: SimpleQueue[None] = SimpleQueue()
         self._partition_counts: dict[str, int] = {}
         self._orphan_trouble: StoreError | None = None
+        self._delays = Delays(self.store)
+        self._halves = Halves(self.store, config)
         self._finish_orphans()
         self._next_housekeeping = monotonic() + _SECONDS_BETWEEN_HOUSEKEEPING
 
@@ -50,10 +59,24 @@ class LocalTransport(Transport):
             check_topic_name(topic)
         except StoreError as error:
             raise InvalidValueError(str(error)) from None
+        if topic.startswith((DELAY_PREFIX, RETRY_PREFIX)) and topic not in self._delays.topics:
+            raise InvalidValueError(f"the store keeps the topic {topic!r} for its own use")
+
+    def defer(self, message: Message, until: Delay | Half) -> Message:
+        assert isinstance(until, Delay)
+        return self._delays.park(message, until)
+
+    def prepare(self, message: Message, half: Half) -> None:
+        self._halves.prepare(message, half)
+
+    def settle(self, half: Half, receipt: Receipt, commit: bool) -> None:
+        self._halves.settle(half, commit)
 
     def request_route(self, topic: str) -> None:
         settings = {name: getattr(self._options, name) for name in SETTINGS}
         try:
+            if topic in self._delays.topics:
+                ensure_lanes(self.store, topic)
             found = self.store.ensure_topic(topic, self._options.num_partitions, **settings)
         except StoreError as error:
             self._events.append(RouteFailed(topic, str(error), error.retriable, error))
@@ -73,9 +96,13 @@ class LocalTransport(Transport):
             if self.journal is not None:
                 self.journal.sync_disowned()
             results = self.store.append_many(entries)
-        for shipment, result in zip(shipments, results, strict=True):
+        for number, (shipment, result) in enumerate(zip(shipments, results, strict=True)):
             if isinstance(result, int):
-                self._events.append(Delivered(shipment.batches, Ack(result)))
+                if shipment.topic in self._delays.topics:
+                    ack = self._delays.parked(shipment.topic, result, entries[number][2])
+                else:
+                    ack = Ack(result)
+                self._events.append(Delivered(shipment.batches, ack))
             else:
                 doubt = result.may_be_written
                 self._events.append(
@@ -105,8 +132,13 @@ class LocalTransport(Transport):
         try:
             if self.journal is not None:
                 self.journal.close()
+            self._delays.chore.stop(_PATIENCE_FOR_RELEASES)
+            self._halves.chore.stop(_PATIENCE_FOR_CHECK_BACKS)
+            self._delays.chore.join()
+            self._halves.chore.join()
         finally:
             self.store.close()
+            self._halves.close()
 
     def abandon(self) -> None:
         if self.journal is not None:  # the store sees to itself
@@ -131,6 +163,8 @@ class LocalTransport(Transport):
             if str(error) != str(self._orphan_trouble):
                 _log.warning("cannot finish a dead writer's journal yet: %s", error)
             self._orphan_trouble = error
+        self._delays.look_for_work()
+        self._halves.look_for_work()
 
     def _keep_house(self) -> None:
         """Notice partitions that others have added, and apply retention to idle topics too."""

@@ -130,6 +130,8 @@ class PartitionedLayout(Layout):
     def create_partitions(self, topic: Topic, partitions: range) -> None:
         for number in partitions:
             self.site.fs.make_directory(os.path.join(self.site.root, f"{topic.name}-{number}"))
+        if partitions:  # or power loss could keep the settings alone, which looks like damage
+            self.site.fs.sync(self.site.root)
 
     def delete_topic(self, name: str) -> None:
         for topic, _, path in self._directories():

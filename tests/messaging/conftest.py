@@ -3,7 +3,11 @@ from functools import partial
 import pytest
 
 from sdk import Producer
-from tests.store.conftest import layout, path, reopen, store  # noqa: F401
+from storage_local import open_store
+from storage_local.messaging import parking
+from tests.store.conftest import layout, path  # noqa: F401
+from tests.support.faults import NoSyncFileSystem
+from tests.support.store import T0
 
 
 @pytest.fixture
@@ -14,3 +18,21 @@ def target(path, layout):  # noqa: F811
 @pytest.fixture
 def new_producer(target):
     return partial(Producer, target)
+
+
+@pytest.fixture
+def store(path, layout):  # noqa: F811
+    with open_store(path, layout=layout, fs=NoSyncFileSystem()) as opened:
+        yield opened
+
+
+class WallClock:
+    ms = T0
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """The time that delays go by. A delay starts at the next millisecond."""
+    wall = WallClock()
+    monkeypatch.setattr(parking, "now_ms", lambda: wall.ms)
+    return wall

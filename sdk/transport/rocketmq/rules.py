@@ -4,6 +4,7 @@ import re
 
 from attrs import evolve
 
+from storage_local.messaging.levels import ROCKETMQ_LEVELS_MS
 from storage_local.records.tags import TAG_HEADER
 
 from ...errors import InvalidValueError, RecordTooLargeError
@@ -15,8 +16,7 @@ LARGEST_BODY = 4 << 20
 _LARGEST_PROPERTIES = 31 << 10
 _NAME = re.compile(r"[%|a-zA-Z0-9_-]*")
 
-_LEVEL_SECONDS = (1, 5, 10, 30, *range(60, 601, 60), 1200, 1800, 3600, 7200)
-_DELAY_LEVELS = {seconds * 1000: level for level, seconds in enumerate(_LEVEL_SECONDS, 1)}
+_DELAY_LEVELS = {delay_ms: level for level, delay_ms in enumerate(ROCKETMQ_LEVELS_MS, 1)}
 
 _INTERNAL_TOPICS = frozenset(
     """CHECKPOINT_TOPIC OFFSET_MOVED_EVENT RMQ_SYS_TRANS_HALF_TOPIC RMQ_SYS_TRANS_OP_HALF_TOPIC

@@ -1,0 +1,1 @@
+"""A local target's delayed and transactional messages. No thread runs until there are any."""

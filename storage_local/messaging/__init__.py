@@ -1,0 +1,1 @@
+"""Delayed messages, transactions and named readers, built on what a Store offers anyone."""

@@ -1,0 +1,26 @@
+"""Put delayed and half messages in a store with no producer, and so with no threads."""
+
+from storage_local import UnknownTopicError
+from storage_local.messaging import parking
+from storage_local.messaging.halves import HalfFile
+from storage_local.messaging.parcels import pack
+from storage_local.records.builder import encode_headers
+
+
+def park(store, value, delay_ms, topic="t", partition=0):
+    lanes, timestamp_ms, label = parking.park(topic, partition, delay_ms, None)
+    parking.ensure_lanes(store, lanes)
+    store.append(lanes, 0, *pack([(timestamp_ms, None, value, encode_headers([label]))]))
+
+
+def prepare(owner, number, topic="t"):
+    half = HalfFile(owner.directory, f"{number:032x}")
+    owner.prepare(half, topic, 0, (5, None, b"%d" % number, encode_headers([])))
+    return half
+
+
+def values(store, topic="t", partition=0):
+    try:
+        return [record.value for record in store.read(topic, partition)]
+    except UnknownTopicError:
+        return []
