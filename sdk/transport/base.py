@@ -178,7 +178,7 @@ class Transport(ABC):
 
     def prepare(self, message: Message, half: Half) -> None:
         """With `prepares_halves`: store a half message, whose partition is chosen. May block."""
-        raise NotImplementedError
+        raise InvalidValueError("this target does not support a transactional message")
 
     def settle(self, half: Half, receipt: Receipt, commit: bool) -> None:
         """Commit or roll back a delivered half message. Any thread; may block."""

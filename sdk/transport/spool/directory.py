@@ -51,7 +51,8 @@ class SpoolDirectory:
 
     def topics(self) -> list[Topic]:
         """Those that are forwarded. A broker's directory also has the broker's own."""
-        return [t for t in self.store.topics() if not (t.imported and t.name.startswith("__"))]
+        topics = (t for t in self.store.topics() if t.name[0] != "%")  # %DELAY% and its like
+        return [t for t in topics if not (t.imported and t.name.startswith("__"))]
 
     @typed_errors
     def is_guessed(self, topic: str) -> bool:
