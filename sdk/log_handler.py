@@ -94,7 +94,7 @@ class LogHandler(logging.Handler):
         if self._link is not None and self._link.engine.gate.accepting:
             deadline = deadline_after(_SECONDS_TO_FLUSH)
             with suppress(ProducerError):
-                block_on(partial(self._link.engine._drain, deadline=deadline))
+                block_on(partial(self._link.engine.drain, deadline=deadline))
 
     def close(self) -> None:
         """Close the producer if it is the handler's own, and report any drops on stderr.
