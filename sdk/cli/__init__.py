@@ -13,6 +13,7 @@ _COMMANDS: list[str] = [
     "dump",
     "topics",
     "verify",
+    "tune",
     "forward",
 ]
 

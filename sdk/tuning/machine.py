@@ -1,0 +1,70 @@
+"""What each step of a delivery costs on this machine. Measuring takes a fraction of a second."""
+
+import statistics
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from queue import SimpleQueue
+from time import perf_counter, thread_time
+from timeit import repeat
+
+from attrs import frozen
+
+from storage_local.records.codecs import get_codec
+
+from ..producer import Producer
+
+_LINGER_MS = 1
+_LARGE = 128 << 10
+_SENDS = 500
+
+
+@frozen
+class Machine:
+    """All in seconds."""
+
+    #: One call of send().
+    send: float
+    #: For the sender to wake, write a small batch and report it.
+    turn: float
+    per_byte_written: float
+    #: By codec: the cost of a call, and of each byte.
+    compression: Mapping[str, tuple[float, float]]
+
+    def work(self, codec: str, raw_size: int, written_size: int) -> float:
+        per_call, per_byte = self.compression.get(codec, (0, 0))
+        return per_call + per_byte * raw_size + self.per_byte_written * written_size
+
+
+def measure_machine(lines: Sequence[bytes], codecs: Sequence[str]) -> Machine:
+    """Time a real producer on a scratch store, and the codecs on the sample."""
+    typical = bytes(min(sum(map(len, lines)) // len(lines), _LARGE))
+    with (
+        tempfile.TemporaryDirectory(prefix="forebay-tune-") as directory,
+        Producer(directory, linger_ms=_LINGER_MS, batch_size=2 * _LARGE) as producer,
+    ):
+        small = [_beyond_linger(producer, b"x") for _ in range(41)]
+        large = [_beyond_linger(producer, bytes(_LARGE)) for _ in range(15)]
+        sends = min(_SENDS, 1 + _LARGE // (len(typical) + 1))
+        send = _least_time(partial(producer.send, "probe", typical), sends)
+    compression = {name: _time_codec(name, lines) for name in codecs if name != "none"}
+    per_byte = max(min(large) - min(small), 0) / _LARGE  # a difference of medians is mostly noise
+    return Machine(send, max(statistics.median(small), 0), per_byte, compression)
+
+
+def _beyond_linger(producer: Producer, value: bytes) -> float:
+    arrivals: SimpleQueue[float] = SimpleQueue()
+    sent = perf_counter()
+    producer.send("probe", value).add_done_callback(lambda _: arrivals.put(perf_counter()))
+    return arrivals.get() - sent - _LINGER_MS / 1000
+
+
+def _time_codec(name: str, lines: Sequence[bytes]) -> tuple[float, float]:
+    data = b"\n".join(lines[:4000])[:_LARGE]
+    compress = get_codec(name).compress
+    per_call = _least_time(partial(compress, data[:100]), 10)
+    return per_call, max(_least_time(partial(compress, data), 1) - per_call, 0) / (len(data) + 1)
+
+
+def _least_time(call: Callable[[], object], number: int) -> float:
+    return min(repeat(call, timer=thread_time, repeat=3, number=number)) / number

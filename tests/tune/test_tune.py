@@ -1,0 +1,135 @@
+import gzip
+import itertools
+import random
+import statistics
+
+import pytest
+from attrs import asdict
+
+from sdk import Producer
+from sdk.testing import MemoryTarget
+from sdk.tuning.machine import Machine
+from sdk.tuning.plot import draw
+from sdk.tuning.simulation import Setting, Traffic, simulate
+from sdk.tuning.sweep import DEFAULT, recommend, sweep
+from tests.support.command import forebay
+
+INSTANT = Machine(send=0, turn=0, per_byte_written=0, compression={})
+CHANCE = random.Random(0)
+LINES = [
+    b"INFO GET /orders/%06d status=200 took=%03dms user-agent=some browser or other" % numbers
+    for numbers in ((CHANCE.randrange(10**6), CHANCE.randrange(1000)) for _ in range(600))
+]
+QUICK = ("--rate", 1000, "--compression-type", "lz4")
+
+
+@pytest.fixture
+def log(tmp_path):
+    path = tmp_path / "app.log"
+    path.write_bytes(b"\n".join(LINES))
+    return path
+
+
+@pytest.fixture(scope="module")
+def forecasts():
+    return sweep(LINES, Traffic(1100), ["none", "lz4"], INSTANT)
+
+
+@pytest.mark.parametrize(
+    ("traffic", "setting"),
+    [
+        (Traffic(1100), Setting(10, 16_384, "lz4")),
+        (Traffic(1100), Setting(200, 1024, "none")),
+        (Traffic(1000, burst=3), Setting(5, 16_384, "lz4")),
+    ],
+)
+def test_a_forecast_agrees_with_the_whole_producer_on_a_manual_clock(traffic, setting):
+    arrivals = [1000 * at for at in itertools.islice(traffic.arrivals(), len(LINES))]
+    with MemoryTarget() as target, Producer(target, **asdict(setting)) as producer:
+        for at, line in zip(arrivals, LINES, strict=True):
+            if at > target.now_ms:
+                target.advance(ms=at - target.now_ms)
+            producer.send("t", line)
+        batches = target.batches()
+    left = [batch.sent_at_ms for batch in batches for _ in batch.records]
+    latencies = [out - at for out, at in zip(left, arrivals, strict=False)]
+
+    forecast = simulate(LINES, traffic, setting, INSTANT)
+    size = statistics.fmean(batch.size for batch in batches)
+    assert forecast.bytes_per_batch == pytest.approx(size, rel=0.1)
+    assert forecast.median_ms == pytest.approx(statistics.median(latencies), rel=0.1)
+    assert forecast.worst_ms == pytest.approx(max(latencies), rel=0.01)
+
+
+def test_bursts_keep_the_average_rate():
+    arrivals = list(itertools.islice(Traffic(100, burst=5).arrivals(), 1001))
+    assert (len(set(arrivals)), arrivals[-1]) == (201, pytest.approx(10))
+
+
+@pytest.mark.parametrize("limit_ms", [0.5, 3, 30])
+def test_the_recommendation_meets_the_limit_and_nothing_within_it_is_much_leaner(
+    forecasts, limit_ms
+):
+    chosen = recommend(forecasts, limit_ms)
+    leanest = min(each.bytes_per_second for each in forecasts if each.worst_ms <= limit_ms)
+    assert chosen.worst_ms <= limit_ms
+    assert leanest >= 0.9 * chosen.bytes_per_second
+
+
+def test_a_trickle_gets_no_linger():
+    chosen = recommend(sweep(LINES, Traffic(1), ["none"], INSTANT), 100)
+    assert chosen.setting.linger_ms == 0
+
+
+def test_no_batch_is_larger_than_the_sample_and_the_default_is_always_tried(forecasts):
+    assert {each.setting.batch_size for each in forecasts} == {16_384}
+    flood = sweep(LINES, Traffic(500_000), ["none"], INSTANT)
+    assert DEFAULT in [each.setting for each in flood]
+
+
+def test_a_codec_that_cannot_keep_up_is_not_recommended():
+    slow_lz4 = Machine(send=0, turn=0, per_byte_written=0, compression={"lz4": (0, 1e-6)})
+    settings = [Setting(5, 16_384, codec) for codec in ("none", "lz4")]
+    plain, packed = (simulate(LINES, Traffic(20_000), each, slow_lz4) for each in settings)
+    assert packed.load > 1
+    assert (recommend([plain, packed], 10**6), recommend([packed], 10**6)) == (plain, None)
+
+
+def test_the_plot_shows_each_codec_and_the_recommendation(forecasts):
+    chosen = recommend(forecasts, 30)
+    written, _ = draw(forecasts, chosen, 30, "$title").axes
+    lines = {line.get_label(): line.get_xydata().tolist() for line in written.get_lines()}
+    assert lines["recommended"] == [[chosen.worst_ms, chosen.bytes_per_second]]
+    assert lines["recommended"][0] in lines["lz4"] and len(lines["none"]) > 5
+
+
+def test_the_command_prints_a_setting_that_can_be_pasted_and_draws(log, tmp_path):
+    packed = tmp_path / "odd\x1b[2J.gz"
+    packed.write_bytes(gzip.compress(log.read_bytes().replace(b"\n", b"\r\n")))
+    output, _ = forebay("tune", packed, *QUICK, "--plot", tmp_path / "plot.svg")
+    text = output.decode()
+    assert "odd\\x1b[2J.gz: 600 lines" in text and text.count("<- recommended") == 1
+    (setting,) = [line for line in text.splitlines() if "linger_ms=" in line]
+    Producer(MemoryTarget(), **eval(f"dict({setting})")).close()
+    assert "<svg" in (tmp_path / "plot.svg").read_text()
+
+
+def test_the_command_says_when_no_setting_meets_the_limit(log):
+    output, errors = forebay("tune", log, *QUICK, "--max-latency-ms", 0.0001, status=1)
+    assert "no setting meets 0.0001 ms; the quickest needs" in errors
+    assert b"too late" in output and b"linger_ms=" not in output
+
+
+@pytest.mark.parametrize(
+    ("content", "flags", "status", "said"),
+    [
+        (b"\n\n", QUICK, 1, "no lines"),
+        (b"a\n" + b"x" * (1 << 20), QUICK, 1, "app.log:2: the line is too long"),
+        (b"a", ("--rate", "nan"), 2, "not a number"),
+        (b"a", (*QUICK, "--plot", "plot.txt"), 2, ".png"),
+    ],
+    ids=["empty", "long line", "nan", "plot"],
+)
+def test_bad_input_is_named(log, content, flags, status, said):
+    log.write_bytes(content)
+    assert said in forebay("tune", log, *flags, status=status)[1]
