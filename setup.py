@@ -54,7 +54,7 @@ setup(
     ext_modules=cythonize(
         extensions(),
         build_dir="build/cython",
-        compiler_directives={"language_level": 3, "annotation_typing": False},
+        compiler_directives={"language_level": 3, "annotation_typing": False, "auto_pickle": False},
     ),
     cmdclass={"build_ext": BuildAllOrNothing},
 )

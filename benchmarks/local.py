@@ -91,7 +91,7 @@ def latency(arguments: Namespace, job: Job) -> None:
         [name, f"{figures['p50'] * 1000:.1f}", f"{figures['p99'] * 1000:.1f}"]
         for name, figures in medians(contenders, 3).items()
     ]
-    print_table(["10,000 records/s, linger 5: send() to callback", "p50, ms", "p99, ms"], rows)
+    print_table(["10,000 records/s, linger 5: send() to done", "p50, ms", "p99, ms"], rows)
 
 
 def scale(arguments: Namespace, job: Job) -> None:

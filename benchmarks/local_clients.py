@@ -9,6 +9,7 @@ import sys
 import tempfile
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -91,27 +92,30 @@ def forebay(job: Job, directory: str) -> dict[str, float]:
 
 
 def _paced(job: Job, producer: Any) -> dict[str, float]:
+    """An idle application learns of each delivery by a callback, and a busy one by asking."""
     clock = time.perf_counter
-    sent, done = [], []
+    pending: deque[tuple[float, Any]] = deque()
+    latencies: list[float] = []
 
-    def note_done(_: object) -> None:
-        done.append(clock())
+    def note_done(_: object = None) -> None:
+        while pending and pending[0][1].done():
+            latencies.append(clock() - pending.popleft()[0])
 
-    def spin() -> None:
-        while len(done) < job.records:
-            pass
+    def stay_busy() -> None:
+        while len(latencies) < job.records:
+            note_done()
 
     if job.pace == "thread":
-        threading.Thread(target=spin, daemon=True).start()
+        threading.Thread(target=stay_busy, daemon=True).start()
     start = clock()
     for number, value in enumerate(job.values()):
         while (early := start + number / _PACED_RATE - clock()) > 0:
-            if job.pace != "spin":
-                time.sleep(early)
-        sent.append(clock())
-        producer.send("logs", value).add_done_callback(note_done)
-    producer.flush()
-    latencies = [end - begin for begin, end in zip(sent, done, strict=True)]
+            note_done() if job.pace == "spin" else time.sleep(early)
+        pending.append((clock(), delivery := producer.send("logs", value)))
+        if job.pace == "sleep":
+            delivery.add_done_callback(lambda _: latencies.append(clock() - pending.popleft()[0]))
+    while len(latencies) < job.records:
+        note_done() if job.pace == "spin" else time.sleep(0.001)
     return {"p50": percentile(latencies, 0.5), "p99": percentile(latencies, 0.99)}
 
 

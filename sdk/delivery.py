@@ -16,7 +16,7 @@ from .waiting import Wait, Wake, block_on, deadline_after
 try:
     import cython
 except ImportError:
-    from . import uncompiled as cython  # type: ignore[no-redef]
+    from . import uncompiled as cython
 
 
 @cython.no_gc

@@ -15,8 +15,8 @@ cdef class Dispatcher:
     cdef readonly set stale_topics
 
     @cython.locals(lane=Lane, head=ProducerBatch, due=double, short=bint)
-    cpdef list drain(self, double now)
+    cpdef list drain(self, double now, double lead=*)
     @cython.locals(lane=Lane, batch=ProducerBatch, first_index=Py_ssize_t)
     cpdef delivered(self, event, double now)
-    @cython.locals(batch=ProducerBatch)
-    cdef list _take_ready(self, Lane lane, double now, bint short_of_memory)
+    @cython.locals(batch=ProducerBatch, lingered=bint)
+    cdef list _take_ready(self, Lane lane, double now, double lead, bint short)

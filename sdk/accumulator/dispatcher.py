@@ -30,8 +30,11 @@ class Dispatcher:
         #: Topics whose route seems out of date. The caller empties this.
         self.stale_topics: set[str] = set()
 
-    def drain(self, now: float) -> list[Shipment]:
-        """Take every batch that may leave, and set `accumulator.due` for the rest."""
+    def drain(self, now: float, lead: float = 0) -> list[Shipment]:
+        """Take every batch that may leave, and set `accumulator.due` for the rest.
+
+        A linger that ends within `lead` seconds counts as over: the next drain would be too late.
+        """
         accumulator = self._accumulator
         due = self._end_penalties(now) if self.avoided else inf
         short = accumulator.short_of_memory or bool(accumulator.budget.line)
@@ -48,7 +51,7 @@ class Dispatcher:
             if not lane.queue.available:
                 self.stale_topics.add(lane.topic.name)
                 continue
-            batches = self._take_ready(lane, now, short)
+            batches = self._take_ready(lane, now, lead, short)
             if batches:
                 shipments.append(Shipment(lane.topic.name, lane.queue, batches))
             if lane.waiting and lane.has_room():
@@ -103,12 +106,13 @@ class Dispatcher:
         self._accumulator.tally.failed += batch.builder.record_count
         batch.completion.fail(error, batch.builder.record_count)
 
-    def _take_ready(self, lane: Lane, now: float, short_of_memory: bool) -> list[ProducerBatch]:
+    def _take_ready(self, lane: Lane, now: float, lead: float, short: bool) -> list[ProducerBatch]:
         taken = []
         while lane.waiting and lane.has_room():
             batch = lane.waiting[0]
-            if batch is lane.open and (short_of_memory or batch.ready_at <= now):
-                self._accumulator.close(lane, LINGER if batch.ready_at <= now else MEMORY)
+            lingered = batch.ready_at <= now + lead
+            if batch is lane.open and (lingered or short):
+                self._accumulator.close(lane, LINGER if lingered else MEMORY)
             if batch.ready_at > now or batch.lent:
                 break
             lane.in_flight.append(lane.waiting.popleft())

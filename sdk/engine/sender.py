@@ -4,8 +4,10 @@ import logging
 import threading
 from collections.abc import Sequence
 from math import inf
+from sys import getswitchinterval
 from typing import TYPE_CHECKING
 
+from ..clock import Clock
 from ..errors import DeliveryError, ProducerError
 from ..transport.base import Delivered, Event, Failed, Routed, RouteFailed
 from ..waiting import Flag
@@ -16,6 +18,7 @@ if TYPE_CHECKING:
 _log = logging.getLogger("forebay")
 
 _LONGEST_POLL = 3600.0
+_LONGEST_LEAD = 0.005
 _WATCHDOG_DELAY = 0.05
 _SECONDS_BETWEEN_WARNINGS = 30.0
 
@@ -27,6 +30,8 @@ class Sender:
         self.stopped = Flag()
         self._watchdog_off = threading.Event()
         self._wanting_quiet: list[Flag] = []
+        self._on_real_time = type(engine.clock) is Clock
+        self._lead = 0.0
         self._last_retry = self._next_warning = -inf
 
     def start(self) -> None:
@@ -82,7 +87,7 @@ class Sender:
             engine.expiry.expire(now)
             if not gate.accepting and not engine.wind_down():
                 return None
-            shipments = dispatcher.drain(now)
+            shipments = dispatcher.drain(now, self._lead)
             topics = self._routes_to_ask(now)
             gate.sender_due = due = min(gate.accumulator.due, engine.expiry.due, routes.due)
             gate.filled_since_drain = 0
@@ -97,7 +102,23 @@ class Sender:
                 for _ in range(wanting_quiet):
                     self._wanting_quiet.pop(0).set()
             return events
-        return transport.poll(min(max(due - engine.clock.now(), 0), _LONGEST_POLL))
+        return self._poll(now, due)
+
+    def _poll(self, began: float, due: float) -> Sequence[Event]:
+        """Poll until `due`, and notice if busy application threads make us wait for the GIL.
+
+        Then every sleep ends one switch interval late, so the next is cut short by as much.
+        """
+        engine = self._engine
+        now = engine.clock.now()
+        lead = self._lead if due == engine.accumulator.due else 0
+        timeout = min(max(due - now - lead, 0), _LONGEST_POLL)
+        events = engine.transport.poll(timeout)
+        if self._on_real_time:
+            late = max(now - began, engine.clock.now() - now - timeout)
+            interval = min(getswitchinterval(), _LONGEST_LEAD)
+            self._lead = interval if late >= interval else 0
+        return events
 
     def _routes_to_ask(self, now: float) -> Sequence[str]:
         engine = self._engine
