@@ -10,6 +10,9 @@ from .reporting import run
 _COMMANDS: list[str] = [
     "produce",
     "consume",
+    "query",
+    "release",
+    "transactions",
     "dump",
     "topics",
     "verify",

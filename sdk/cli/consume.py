@@ -5,14 +5,20 @@ A source yields runs of records, each from one partition, and a format turns a r
 
 import select
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import chain
 
 import click
+from attrs import frozen
 
 from storage_local import Cursor, Record, Store, UnknownTopicError
+from storage_local.messaging.parking import DIRECTORY as DELAYED
+from storage_local.reader import replay_offset
+from storage_local.records.tags import parse_tags
 
-from .formats import escaped_values, json_lines, raw_values
+from .flag_types import DURATIONS, FILTER, TIME
+from .formats import output_format, raw_values
 from .reporting import warn
 from .stores import NoStoreError, open_directory
 
@@ -32,6 +38,20 @@ _NUMBER = click.IntRange(min=0)
 @click.option("-n", "--max-records", type=_NUMBER, metavar="N", help="Stop after this many.")
 @click.option("-f", "--follow", is_flag=True, help="Wait for more records, until Ctrl-C.")
 @click.option("--json", "as_json", is_flag=True, help="Print whole records as JSON Lines.")
+@click.option("--tags", type=FILTER, help="Only records with one of these tags: 'TagA || TagB'.")
+@click.option("--since", type=TIME, help="Replay from this time: 2026-01-31T09:30, or 15m ago.")
+@click.option("--group", metavar="NAME", help="Go on from where this name left off, and save that.")
+@click.option(
+    "--exec",
+    "command",
+    metavar="COMMAND",
+    help="With --group: give each record to a shell command, and retry it later if that fails.",
+)
+@click.option(
+    "--retry-delays",
+    type=DURATIONS,
+    help="With --exec: the waits before retries, or none.  [default: 10s,30s,1m ... 2h]",
+)
 def consume(
     directory: str,
     topic: str,
@@ -40,45 +60,92 @@ def consume(
     max_records: int | None,
     follow: bool,
     as_json: bool,
+    tags: str | None,
+    since: int | None,
+    group: str | None,
+    command: str | None,
+    retry_delays: list[int] | None,
 ) -> None:
     """Print the values of a topic in a local store, one a line, from every partition."""
-    if sys.stdout is None:
-        raise click.ClickException("standard output is closed")
-    render = json_lines if as_json else escaped_values if sys.stdout.isatty() else raw_values
+    if group is not None and (partition is not None or from_offset):
+        raise click.UsageError("--group reads every partition from its saved position")
+    if command is not None and group is None:
+        raise click.UsageError("--exec needs --group")
+    if retry_delays is not None and command is None:
+        raise click.UsageError("--retry-delays needs --exec")
+    render = raw_values if command is not None and not as_json else output_format(as_json)
     if follow:
         _wait_for_topic(directory, topic)
     with open_directory(directory) as store:
-        runs = (_follow if follow else _read)(store, topic, partition, from_offset)
+        if group is not None:
+            from .group import consume_as_group
+
+            store.topic(topic)  # so that a mistake leaves no position behind
+            with store.reader(group, topic, tags=tags, retry_delays_ms=retry_delays) as reader:
+                if since is not None:
+                    reader.seek(since)
+                consume_as_group(reader, render, command, max_records, _pause if follow else None)
+            return
+        _mention_overdue(store)
+        source = _Source(store, topic, partition, from_offset, since, tags)
+        runs = source.follow() if follow else source.read()
         for number, records in runs if max_records is None else _first(max_records, runs):
             if records:
                 sys.stdout.buffer.write(render(number, records))
 
 
-def _partitions(store: Store, topic: str, only: int | None) -> range:
-    return range(store.topic(topic).num_partitions) if only is None else range(only, only + 1)
+@frozen
+class _Source:
+    store: Store
+    topic: str
+    only_partition: int | None
+    from_offset: int
+    since_ms: int | None
+    tags: str | None
+
+    def read(self) -> Runs:
+        """One partition after another."""
+        wanted = parse_tags(self.tags)
+        for partition in self._partitions():
+            cursor, start = self._open(partition)
+            for batch in chain.from_iterable(iter(cursor.poll, [])):
+                yield partition, batch.tagged(wanted, start)
+
+    def follow(self) -> Runs:
+        """The partitions in turn, so that a busy one holds up no other. New ones join in."""
+        wanted = parse_tags(self.tags)
+        places: dict[int, tuple[Cursor, int]] = {}
+        while True:
+            idle = True
+            for partition in self._partitions():
+                if partition not in places:
+                    places[partition] = self._open(partition)
+                cursor, start = places[partition]
+                for batch in cursor.poll():
+                    idle = False
+                    yield partition, batch.tagged(wanted, start)
+            sys.stdout.buffer.flush()
+            if idle:
+                _pause()
+
+    def _partitions(self) -> Sequence[int]:
+        if self.only_partition is not None:
+            return [self.only_partition]
+        return range(self.store.topic(self.topic).num_partitions)
+
+    def _open(self, partition: int) -> tuple[Cursor, int]:
+        start = self.from_offset
+        if self.since_ms is not None:
+            start = max(start, replay_offset(self.store, self.topic, partition, self.since_ms))
+        return self.store.cursor(self.topic, partition, start, tags=self.tags), start
 
 
-def _read(store: Store, topic: str, only: int | None, start: int) -> Runs:
-    """One partition after another."""
-    for partition in _partitions(store, topic, only):
-        for batch in store.read_batches(topic, partition, start):
-            yield partition, batch.records(start)
+def _mention_overdue(store: Store) -> None:
+    if (store.path / DELAYED).exists():
+        from storage_local.messaging.release import any_overdue
 
-
-def _follow(store: Store, topic: str, only: int | None, start: int) -> Runs:
-    """The partitions in turn, so that a busy one holds up no other. New ones join in."""
-    cursors: dict[int, Cursor] = {}
-    while True:
-        idle = True
-        for partition in _partitions(store, topic, only):
-            if partition not in cursors:
-                cursors[partition] = store.cursor(topic, partition, start)
-            for batch in cursors[partition].poll():
-                idle = False
-                yield partition, batch.records(start)
-        sys.stdout.buffer.flush()
-        if idle:
-            _pause()
+        if any_overdue(store):
+            warn("delayed messages are due: a running producer or `forebay release` releases them")
 
 
 def _first(count: int, runs: Runs) -> Runs:

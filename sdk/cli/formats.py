@@ -1,14 +1,25 @@
 """How records are printed. A format turns some records of one partition into their lines."""
 
 import binascii
+import json
+import sys
 from collections.abc import Callable, Sequence
 from json.encoder import encode_basestring, encode_basestring_ascii
+
+import click
 
 from storage_local.records.record import Record
 
 from .reporting import printable
 
 Format = Callable[[int, Sequence[Record]], bytes]
+
+
+def output_format(as_json: bool) -> Format:
+    """The format for standard output."""
+    if sys.stdout is None:
+        raise click.ClickException("standard output is closed")
+    return json_lines if as_json else escaped_values if sys.stdout.isatty() else raw_values
 
 
 def raw_values(partition: int, records: Sequence[Record]) -> bytes:
@@ -30,6 +41,13 @@ def json_lines(partition: int, records: Sequence[Record]) -> bytes:
         for record in records
     ]
     return "".join(lines).encode()
+
+
+def record_fields(record: Record) -> dict[str, object]:
+    """What `json_lines` prints of a record that has no place yet."""
+    fields: dict[str, object] = json.loads(json_lines(0, [record]))
+    del fields["partition"], fields["offset"]
+    return fields
 
 
 def _headers(record: Record) -> str:

@@ -5,14 +5,17 @@ import signal
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import click
 from attrs import frozen
 
 from ..config.build import OPTIONS
+from ..delays import delay_level
 from ..errors import InvalidValueError, RecordTooLargeError
 from ..producer import Producer
+from .flag_types import DURATION
 from .keys import key_from_json
 from .lines import STDIN, BadLineError, check_input, read_lines
 from .options import producer_options, resolve_options, split_pairs
@@ -34,6 +37,12 @@ from .stores import counted
     "--header", multiple=True, metavar="NAME=VALUE", help="A header for every record. May repeat."
 )
 @click.option("--partition", type=int, metavar="N", help="Send every record to this partition.")
+@click.option("--tag", metavar="TEXT", help="The tag of every record.")
+@click.option("--delay", type=DURATION, help="Keep each record from readers this long, as 30s.")
+@click.option(
+    "--delay-level", "level", type=click.IntRange(1, 18), metavar="N", help="RocketMQ's delay N."
+)
+@click.option("--half", is_flag=True, help="Send half messages, and print their transaction ids.")
 @producer_options
 @click.option("-q", "--quiet", is_flag=True, help="Show no progress bar and no summary.")
 def produce(
@@ -44,6 +53,10 @@ def produce(
     key_field: str | None,
     header: tuple[str, ...],
     partition: int | None,
+    tag: str | None,
+    delay: int | None,
+    level: int | None,
+    half: bool,
     quiet: bool,
     **flags: Any,
 ) -> None:
@@ -55,9 +68,13 @@ def produce(
     if key is not None and key_field is not None:
         raise click.UsageError("give --key or --key-field, not both")
     headers = [(name, os.fsencode(value)) for name, value in split_pairs("--header", header)]
+    if (delay is not None) + (level is not None) + half > 1:
+        raise click.UsageError("choose one of --delay, --delay-level and --half")
     envelope = _Envelope(
-        topic, None if key is None else os.fsencode(key), key_field, headers or None, partition
-    )
+        topic, None if key is None else os.fsencode(key), key_field, headers or None, partition,
+        tag, delay if level is None else delay_level(level), half,
+    )  # fmt: skip
+    quiet = quiet or half  # standard output is for the ids
     options = resolve_options(**flags)
     max_line = options.get("max_request_size", OPTIONS["max_request_size"].default)
     paths = files or (STDIN,)
@@ -99,9 +116,12 @@ class _Envelope:
     key_field: str | None
     headers: list[tuple[str, bytes]] | None
     partition: int | None
+    tag: str | None
+    delay_ms: int | None
+    half: bool
 
     def send(self, producer: Producer, lines: list[bytes], path: str, first_number: int) -> None:
-        send, topic, key, key_field = producer.send, self.topic, self.key, self.key_field
+        send, topic, key, key_field = self._sender(producer), self.topic, self.key, self.key_field
         headers, partition = self.headers, self.partition
         for number, line in enumerate(lines, first_number):
             if key_field is not None:
@@ -115,6 +135,17 @@ class _Envelope:
                 send(topic, line, key, headers, partition)
             except RecordTooLargeError as error:
                 raise BadLineError(path, number, error) from None
+
+    def _sender(self, producer: Producer) -> Callable[..., object]:
+        def send_half(topic: str, line: bytes, key: Any, headers: Any, partition: Any) -> None:
+            half = producer.send_half(topic, line, key, headers, partition, tag=self.tag)
+            click.echo(half.transaction_id)
+
+        if self.half:
+            return send_half
+        if self.tag is None and self.delay_ms is None:
+            return producer.send
+        return partial(producer.send, tag=self.tag, delay_ms=self.delay_ms)
 
 
 def _send_files(

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from operator import itemgetter
 from typing import TYPE_CHECKING, NamedTuple
 
-from ..errors import StoreError
+from ..errors import OffsetGoneError, StoreError, UnknownTopicError
 from ..reader import typed_errors
 from ..records.builder import encode_headers
 from ..records.record import Record
@@ -30,6 +30,8 @@ if TYPE_CHECKING:
 
 _STEP_BYTES = 4 << 20
 _RECORD_OVERHEAD = 200  # so that a step of tiny records is bounded too
+_LONGEST_PAUSE_MS = 250  # how soon we notice what other processes have parked
+_SHORTEST_PAUSE_MS = 5  # a step is synced, so let it gather a few messages
 
 
 class _Woken(NamedTuple):
@@ -48,8 +50,7 @@ class Timer:
         self._directory = os.path.join(store.path, parking.DIRECTORY)
         self._lanes: dict[tuple[str, int], Lane] = {}
         self._trouble: StoreError | None = None
-        #: When the next wait ends, as of the last look.
-        self.next_wake_ms: int | None = None
+        self._next_wake_ms: int | None = None
 
     @typed_errors
     def release(self, wait: bool = True, go_on: Callable[[], bool] = lambda: True) -> int:
@@ -72,13 +73,20 @@ class Timer:
             raise self._trouble
         return released
 
+    def pause_ms(self) -> int:
+        """How long to sleep before the next `release`."""
+        if self._next_wake_ms is None:
+            return _LONGEST_PAUSE_MS
+        left_ms = self._next_wake_ms - parking.now_ms()
+        return min(max(left_ms, _SHORTEST_PAUSE_MS), _LONGEST_PAUSE_MS)
+
     def _has_work(self, until_ms: int) -> bool:
         if not os.path.isdir(self._directory):
             return False
         schedule = load_schedule(self._store)
         now_ms = parking.now_ms()
         heads = self._heads(schedule, now_ms)
-        self.next_wake_ms = heads[0][0] if heads else None
+        self._next_wake_ms = heads[0][0] if heads else None
         return bool(schedule.parcels or (heads and heads[0][0] <= min(until_ms, now_ms)))
 
     def _step(self) -> int:
@@ -115,6 +123,8 @@ class Timer:
         try:
             if (wake_ms := lane.wake_ms(now_ms)) is not None:
                 heapq.heappush(heads, (wake_ms, rank, lane))
+        except (OffsetGoneError, UnknownTopicError):
+            pass  # another process has moved on since we read the schedule; so will the next look
         except StoreError as error:
             self._trouble = error
 
@@ -159,16 +169,6 @@ class Timer:
             append(store, parcels, sync=True)
         Schedule(schedule.positions).save(store)
         return sum(p.record_count for p in parcels if not p.topic.startswith(DELAY_PREFIX))
-
-
-def count_delayed(store: "Store") -> int:
-    """How many messages are waiting."""
-    schedule = load_schedule(store)
-    return sum(
-        store.end_offset(topic.name, partition) - schedule.position(topic, partition)
-        for topic in parking.lane_topics(store)
-        for partition in range(topic.num_partitions)
-    )
 
 
 def _parcels(woken: list[_Woken], horizon_ms: int, now_ms: int) -> list[Parcel]:

@@ -8,7 +8,8 @@ import pytest
 from sdk import ProducerError, delay_level
 from storage_local import DamageError
 from storage_local.messaging import timer
-from storage_local.messaging.timer import Timer, count_delayed
+from storage_local.messaging.release import count_delayed
+from storage_local.messaging.timer import Timer
 from tests.support.messaging import park, values
 from tests.support.programs import eventually
 from tests.support.store import T0, batch, log_files

@@ -10,7 +10,7 @@ import pytest
 
 from storage_local import StoreError, open_store
 from storage_local.messaging.halves import Owner, all_halves
-from storage_local.messaging.timer import count_delayed
+from storage_local.messaging.release import count_delayed
 from tests.support.faults import Death, FaultyFileSystem, NoSyncFileSystem, once
 from tests.support.messaging import park, prepare, values
 from tests.support.programs import start

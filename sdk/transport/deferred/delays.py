@@ -18,9 +18,6 @@ from ...receipt import Ack, Receipt
 from ...routing.queue import Queue
 from .chore import Chore
 
-_LONGEST_PAUSE_MS = 250  # how soon we notice what other processes have parked
-_SHORTEST_PAUSE_MS = 5  # a step is synced, so let it gather a few messages
-
 
 @define
 class _ParkedAck(Ack):
@@ -75,10 +72,8 @@ class Delays:
     def _release(self) -> float:
         self._next_look_ms = inf  # we may miss what is parked from here on, so that must wake us
         self._timer.release(wait=False, go_on=self.chore.has_time)
-        now_ms, wake_ms = parking.now_ms(), self._timer.next_wake_ms
-        pause_ms = _LONGEST_PAUSE_MS if wake_ms is None else wake_ms - now_ms
-        pause_ms = min(max(pause_ms, _SHORTEST_PAUSE_MS), _LONGEST_PAUSE_MS)
-        self._next_look_ms = now_ms + pause_ms
+        pause_ms = self._timer.pause_ms()
+        self._next_look_ms = parking.now_ms() + pause_ms
         return pause_ms / 1000
 
 

@@ -1,0 +1,38 @@
+"""`forebay release`: release delayed messages when no producer is running."""
+
+import time
+
+import click
+
+from storage_local.messaging.release import count_delayed, release_due
+from storage_local.messaging.timer import Timer
+
+from .stores import counted, open_directory, show, show_json
+
+_SECONDS_BETWEEN_RETENTION = 30.0
+
+
+@click.command()
+@click.argument("directory", metavar="DIR")
+@click.option("-f", "--follow", is_flag=True, help="Go on releasing them, until Ctrl-C.")
+@click.option("--json", "as_json", is_flag=True, help="Print the counts as JSON.")
+def release(directory: str, follow: bool, as_json: bool) -> None:
+    """Release a local store's delayed messages that are due.
+
+    Any running producer does this by itself, and so does `consume --group`.
+    """
+    with open_directory(directory) as store:
+        timer = Timer(store)
+        released, waiting = release_due(store, timer, wait=True), count_delayed(store)
+        if as_json:
+            show_json({"released": released, "waiting": waiting})
+        else:
+            show(f"released {counted(released, 'message')}; {waiting:,} still waiting")
+        print(end="", flush=True)
+        next_retention = time.monotonic() + _SECONDS_BETWEEN_RETENTION
+        while follow:
+            time.sleep(timer.pause_ms() / 1000)
+            release_due(store, timer, wait=True)
+            if time.monotonic() >= next_retention:
+                next_retention = time.monotonic() + _SECONDS_BETWEEN_RETENTION
+                store.apply_retention()
