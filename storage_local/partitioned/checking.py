@@ -113,7 +113,8 @@ def survey(partition: Partition, offset: int) -> Iterator[StoredBatch | Finding]
     for base in listing.bases:
         following = listing.following(base)
         if following is None or following > offset:
-            yield from survey_segment(partition.segment(base), offset, following is not None)
+            with suppress(FileNotFoundError):  # retention has just taken it
+                yield from survey_segment(partition.segment(base), offset, following is not None)
 
 
 def survey_segment(segment: Segment, offset: int, sealed: bool) -> Iterator[StoredBatch | Finding]:

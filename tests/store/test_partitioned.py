@@ -232,6 +232,16 @@ def test_a_log_in_an_older_format_is_refused_by_name_and_never_cut(path):
     assert log.read_bytes() == data
 
 
+def test_a_dump_outlasts_retention(store):
+    store.create_topic("t", segment_bytes=200)
+    fill(store, 4)
+    batches = store.layout.survey(store.topic("t"), 0, 0)
+    next(batches)
+    store.configure_topic("t", retention_bytes=1)
+    store.apply_retention()
+    assert [found.header.base_offset for found in batches] == [6]
+
+
 def test_a_lone_writers_drain_is_one_look_at_the_lock_and_one_write(reopen, tmp_path):
     fs = FaultyFileSystem(tmp_path)
     with reopen(fs=fs) as store:
