@@ -68,6 +68,8 @@ def _translate(
         return "batch-closed", "counter", {"cause": _CAUSES[figure]}, {"_total": value}
     if last == "total":
         return stem, "counter", {}, {"_total": value}
+    if last == "ms":
+        return f"{stem}-seconds", "gauge", {}, {"": value / 1000}
     if stem not in _IN_MILLISECONDS:
         return figure, "gauge", {}, {"": value}
     if last == "max":
