@@ -59,9 +59,12 @@ def forward(directory: str, target: str, follow: bool, quiet: bool, **given: Any
             service.stop(timeout=1 if watch.left else None)
         refused = spool.refused_count() - refused_before
     if not quiet:
-        records = counted(max(watch.total - refused, 0), "record")
+        records = counted(service.stored_records, "record")
         seconds = time.monotonic() - started
-        click.echo(f"forwarded {records} to {printable(target)} in {seconds:.2f} s", err=True)
+        summary = f"forwarded {records} to {printable(target)} in {seconds:.2f} s"
+        if watch.total and not service.has_forwarded:
+            summary = f"another process forwarded the backlog in {seconds:.2f} s"
+        click.echo(summary)
     if refused:
         records = counted(refused, "record")
         raise click.ClickException(f"Kafka refused {records}, now in {spool.refused_path}")

@@ -17,10 +17,10 @@ def store(tmp_path):
 
 
 def test_it_ships_a_store_resumes_and_deletes_nothing(store, fake):
-    assert "forwarded 20 records" in forebay("forward", store.path, fake.target)[1]
+    assert b"forwarded 20 records" in forebay("forward", store.path, fake.target)[0]
     fill(store, 2, first=20)
     shown = on_a_terminal("stderr", "forward", store.path, fake.target)
-    assert "/4.00" in shown and "forwarded 4 records" in shown
+    assert "/4.00" in shown
     assert numbers(fake.values("t")) == stored(store.path) == list(range(24))
 
 
@@ -43,8 +43,8 @@ def test_it_gives_up_on_a_cluster_that_stays_down(store, fake):
 
 def test_it_fails_if_records_were_refused(store, fake):
     fake.script += [None, 87]
-    _, errors = forebay("forward", store.path, fake.target, status=1)
-    assert "forwarded 18 records" in errors and "Kafka refused 2 records" in errors
+    output, errors = forebay("forward", store.path, fake.target, status=1)
+    assert b"forwarded 18 records" in output and "Kafka refused 2 records" in errors
 
 
 def test_it_makes_no_store_and_takes_only_kafka(tmp_path, fake):

@@ -196,6 +196,17 @@ def test_a_damaged_partition_holds_up_no_other(store):
         assert arrived(fake) == list(range(6))
 
 
+def test_a_batch_lost_to_damage_does_not_pass_its_sequence_on(store, fake):
+    kill_with_five_unanswered(store, fake, 1)
+    (log,) = log_files(store.path)
+    data = bytearray(log.read_bytes())
+    data[len(numbered(0, 2)) + 70] ^= 1
+    log.write_bytes(data)
+    store.repair()
+    assert "offsets 2 to 3 were lost to damage" in str(forward(store, fake.addresses))
+    assert arrived(fake) == list(range(24))
+
+
 def test_records_that_retention_took_first_are_reported(store, fake):
     store.create_topic("t", segment_bytes=200)
     fill(store, 1)
@@ -205,7 +216,7 @@ def test_records_that_retention_took_first_are_reported(store, fake):
         unaware.configure_topic("t", retention_bytes=200)
         unaware.apply_retention()
     fill(store, 1, first=10)
-    assert "offsets 2 to 5 of t-0 were deleted" in str(forward(store, fake.addresses))
+    assert "t-0: offsets 2 to 5 were deleted" in str(forward(store, fake.addresses))
     assert arrived(fake) == [0, 1, *range(6, 12)]
 
 

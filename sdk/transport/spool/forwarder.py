@@ -50,6 +50,10 @@ class Forwarder:
     def troubles(self) -> list[Failure]:
         return [lane.trouble for lane in self._lanes if lane.trouble]
 
+    @property
+    def stored_records(self) -> int:
+        return sum(lane.stored_records for lane in self._lanes)
+
     def step(self) -> None:
         """Raises StoreError. Then close this forwarder, and start another from what was saved."""
         now = time.monotonic()

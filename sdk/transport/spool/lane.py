@@ -14,7 +14,7 @@ from collections.abc import Callable
 
 from attrs import evolve, frozen
 
-from storage_local import OffsetGoneError, StoreError, Topic
+from storage_local import StoreError, Topic
 from storage_local.records.header import Bytes
 
 from ...routing.backoff import Backoff
@@ -26,7 +26,7 @@ from ..kafka.sequence import SEQUENCES, next_epoch
 from ..kafka.settings import REMEMBERED_BATCHES
 from .directory import SpoolDirectory
 from .position import Position, fingerprint
-from .source import Outgoing, Source
+from .source import Gap, Outgoing, Source
 
 # These are about the batch. Any other refusal is one that an operator can end.
 _REFUSED_FOR_GOOD = {
@@ -60,8 +60,8 @@ class SpoolLane(Lane[Outgoing]):
         #: Why nothing has been forwarded since.
         self.trouble: Failure | None = None
         self.caught_up = False
-        self.held_bytes = self.untrimmed_bytes = 0
-        self._source = Source(self._directory.store, topic.name, partition)
+        self.held_bytes = self.untrimmed_bytes = self.stored_records = 0
+        self._source = Source(self._directory.store, topic, partition)
         self._source.seek(self.position.offset)
         self._sent: deque[Outgoing] = deque()
         self._next_sequence = self.position.sequence
@@ -165,11 +165,9 @@ class SpoolLane(Lane[Outgoing]):
         producer = self.position.producer
         if failure.code in _REFUSED_FOR_GOOD:
             self._set_aside(self._sent[0], failure)
-        elif isinstance(failure.cause, OffsetGoneError):
-            start = self._directory.store.start_offset(*self._key)
-            gap = f"offsets {self.position.offset} to {start - 1} of {self}"
-            self._report(f"{gap} were deleted before they were known to be in Kafka")
-            self.position = evolve(self.position, offset=start)
+        elif isinstance(gap := failure.cause, Gap) and gap.start <= self.position.offset:
+            self._report(f"{self}: {gap} before they were known to be in Kafka")
+            self.position = evolve(self.position, offset=gap.end)
         elif failure.code not in (*OUT_OF_SEQUENCE, Code.INVALID_PRODUCER_EPOCH):
             self._wait_out(failure, now)
             return
@@ -222,6 +220,7 @@ class SpoolLane(Lane[Outgoing]):
         count, size = sum(b.header.record_count for b in done), sum(b.size for b in done)
         sequence = (self.position.sequence + count) % SEQUENCES
         self.position = evolve(self.position, offset=batch.end_offset, sequence=sequence)
+        self.stored_records += count
         self.held_bytes -= size
         self.untrimmed_bytes += size
         self._doubted.clear()

@@ -6,7 +6,6 @@ import os
 import threading
 import time
 from collections.abc import Callable
-from contextlib import closing
 
 from storage_local import StoreError, open_store
 from storage_local.errors import disk_error
@@ -40,6 +39,8 @@ class ForwardingService:
     ) -> None:
         #: Why partitions are stuck, as far as this process knows.
         self.troubles: list[Failure] = []
+        #: What Kafka has acknowledged to this process. Up to date once it has stopped.
+        self.stored_records = 0
         self._path, self._settings, self._config = path, settings, config
         self._report = report
         self._forwarder: Forwarder | None = None
@@ -56,6 +57,11 @@ class ForwardingService:
     @property
     def has_stopped(self) -> bool:
         return self._lock < 0
+
+    @property
+    def has_forwarded(self) -> bool:
+        """False if another process has had the lock all along."""
+        return self._forwarder is not None
 
     def stop(self, timeout: float | None = None) -> None:
         """Batches in flight are left unanswered. The next forwarder sends them as repeats."""
@@ -102,11 +108,14 @@ class ForwardingService:
             directory = SpoolDirectory(store)
             forwarder = Forwarder(directory, self._settings, self._config, self._report)
             self._forwarder = forwarder
-            with closing(forwarder.client):
+            try:
                 while not self._stopping.is_set():
                     forwarder.step()
                     self._note(forwarder.troubles)
                 forwarder.finish()
+            finally:
+                self.stored_records += forwarder.stored_records
+                forwarder.client.close()
 
     def _note(self, troubles: list[Failure]) -> None:
         self.troubles = troubles

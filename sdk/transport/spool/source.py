@@ -4,9 +4,11 @@ Only synced batches may leave. Otherwise power loss would let new records reuse 
 broker would drop them as repeats.
 """
 
+from itertools import takewhile
+
 from attrs import frozen
 
-from storage_local import Cursor, Store, StoredBatch
+from storage_local import Cursor, OffsetGoneError, Store, StoredBatch, StoreError, Topic
 from storage_local.records.builder import BatchBuilder, encode_headers, lone_batch_size
 from storage_local.records.codecs import codec_for_id
 from storage_local.records.header import (
@@ -42,12 +44,23 @@ class Outgoing:
         return batch
 
 
+class Gap(StoreError):
+    """Records that the log once had are gone, to retention or to a repair."""
+
+    retriable = True
+
+    def __init__(self, start: int, end: int, fate: str) -> None:
+        super().__init__(f"offsets {start} to {end - 1} were {fate}")
+        self.start, self.end = start, end
+
+
 class Source:
-    def __init__(self, store: Store, topic: str, partition: int) -> None:
+    def __init__(self, store: Store, topic: Topic, partition: int) -> None:
         #: The next offset to read.
         self.offset = 0
         self._store = store
-        self._partition = topic, partition
+        self._partition = topic.name, partition
+        self._imported = topic.imported
         self._synced = 0
         self._cursor: Cursor | None = None
 
@@ -63,8 +76,13 @@ class Source:
         """The next few batches. Call it only after `has_more`."""
         cursor = self._cursor or self._store.cursor(*self._partition, self.offset)
         self._cursor = None
-        polled = cursor.poll()
-        batches = [batch for batch in polled if batch.header.last_offset < self._synced]
+        try:
+            polled = cursor.poll()
+        except OffsetGoneError:
+            raise Gap(self.offset, self._store.start_offset(*self._partition), "deleted") from None
+        if polled and self._is_lost(polled[0]):
+            raise Gap(self.offset, polled[0].header.last_offset + 1, "lost to damage")
+        batches = list(takewhile(self._may_leave, polled))
         outgoing = [each for batch in batches if (each := _outgoing(batch, self.offset))]
         if len(batches) == len(polled):
             self._cursor = cursor
@@ -73,6 +91,13 @@ class Source:
         else:  # the log has been repaired or compacted since
             self._synced = self.offset
         return outgoing
+
+    def _may_leave(self, batch: StoredBatch) -> bool:
+        return batch.header.last_offset < self._synced and not self._is_lost(batch)
+
+    def _is_lost(self, batch: StoredBatch) -> bool:
+        """A repair leaves an empty batch. In a broker's log, so does compaction."""
+        return not (batch.header.record_count or self._imported)
 
 
 def _outgoing(batch: StoredBatch, from_offset: int) -> Outgoing | None:
