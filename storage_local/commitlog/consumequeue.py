@@ -6,32 +6,22 @@ has a CRC, and whoever misses one reads the log instead.
 """
 
 import re
-import struct
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from operator import itemgetter
 
-from crc32c import crc32c
-
 from ..drain import Write
 from ..errors import DiskError
 from ..fs import FileSystem, write_error
-from .ledger import NEWEST, NEXT_OFFSET, NUMBER, OFFSET, Queue, Unit
+from .ledger import NEWEST, NEXT_OFFSET, NUMBER, OFFSET, SIZE, Queue, Unit
+from .units import OFFSETS_PER_SLOT, SLOT, UNIT_SIZE, Run, pack_units, queue_seed, unpack_unit
 
 DIRECTORY = "consumequeue"
-OFFSETS_PER_SLOT = 256
 ITEMS_PER_FILE = 1 << 16
 
-_FIELDS = struct.Struct(">qIqqqQ")  # a Unit but for its number
-_UNIT = struct.Struct(_FIELDS.format + "I")  # and a CRC
-_SLOT = struct.Struct(">q")
-_OWNER = struct.Struct(">Qi")
-_ITEM_SIZE = {"units": _UNIT.size, "slots": _SLOT.size}
+_ITEM_SIZE = {"units": UNIT_SIZE, "slots": SLOT.size}
 _NAME = re.compile(r"([0-9]+)-([0-9]{20})\.(units|slots)")
-
-#: "units" or "slots", the number of the first item, and the items.
-Run = tuple[str, int, bytes]
 
 
 class ConsumeQueue:
@@ -39,8 +29,7 @@ class ConsumeQueue:
         self._fs = fs
         self.queue = queue
         self.directory = f"{root}/{DIRECTORY}/{queue.topic}"
-        # With this in its CRC, a unit is valid only in its own place.
-        self._seed = crc32c(_OWNER.pack(queue.topic_id, queue.partition))
+        self._seed = queue_seed(queue.topic_id, queue.partition)
 
     def place(self, kind: str, number: int) -> tuple[str, int]:
         """The file and the position of a unit or a slot."""
@@ -59,8 +48,8 @@ class ConsumeQueue:
         if pending:
             end = min(end, pending[0][NUMBER])
         data, found = self.read("units", first, end - first), []
-        for number in range(first, first + len(data) // _UNIT.size):
-            if (unit := self._unpack(data, number - first, number)) is None:
+        for number in range(first, first + len(data) // UNIT_SIZE):
+            if (unit := unpack_unit(data, number - first, number, self._seed)) is None:
                 break
             found.append(unit)
         return found
@@ -73,17 +62,17 @@ class ConsumeQueue:
         slot, into_slot = divmod(offset, OFFSETS_PER_SLOT)
         first = start.count
         if offset - into_slot > start.offset:
-            if len(data := self.read("slots", slot, 1)) < _SLOT.size:
+            if len(data := self.read("slots", slot, 1)) < SLOT.size:
                 return None
-            first = max(first, _SLOT.unpack(data)[0])
+            first = max(first, SLOT.unpack(data)[0])
         if first >= self.queue.count:
             return None
         data = self.read("units", first, into_slot + 1)
-        low, high = 0, len(data) // _UNIT.size
+        low, high = 0, len(data) // UNIT_SIZE
         high = min(high, (pending[0][NUMBER] if pending else self.queue.count) - first)
         while low < high:
             middle = (low + high) // 2
-            unit = self._unpack(data, middle, first + middle)
+            unit = unpack_unit(data, middle, first + middle, self._seed)
             if unit is None or unit[NEXT_OFFSET] <= offset:
                 low = middle + 1
             elif unit[OFFSET] > offset:
@@ -98,7 +87,7 @@ class ConsumeQueue:
         while low < high:
             middle = (low + high) // 2
             found = self.units(middle, 1)
-            if found and found[0][NEWEST] < timestamp:
+            if found and found[0][SIZE] and found[0][NEWEST] < timestamp:
                 offset, low = found[0][NEXT_OFFSET], middle + 1
             else:
                 high = middle
@@ -108,7 +97,7 @@ class ConsumeQueue:
         """Whether the files reach as far as a queue that has nothing pending."""
         queue = self.queue
         slot = (queue.offset - 1) // OFFSETS_PER_SLOT
-        if slot > 0 and len(self.read("slots", slot, 1)) < _SLOT.size:
+        if slot > 0 and len(self.read("slots", slot, 1)) < SLOT.size:
             return False
         last = self.units(queue.count - 1, 1)
         return bool(last) and last[0][NEXT_OFFSET] == queue.offset
@@ -125,33 +114,8 @@ class ConsumeQueue:
                 first, count = first + taken, count - taken
         return data
 
-    def encode(self, units: Sequence[Unit]) -> Iterator[Run]:
-        """The units, and the slots that point to them."""
-        seed, pack_fields = self._seed, _FIELDS.pack
-        packed: list[bytes] = []
-        slots: list[bytes] = []
-        first = next_number = first_slot = next_slot = -1
-        for number, position, size, offset, end, newest, tags in units:
-            if number != next_number:
-                if packed:
-                    yield "units", first, b"".join(packed)
-                packed, first = [], number
-            fields = pack_fields(position, size, offset, end, newest, tags)
-            packed.append(fields + crc32c(fields, (seed + number) & 0xFFFFFFFF).to_bytes(4))
-            next_number = number + 1
-            slot, last_slot = (offset - 1) // OFFSETS_PER_SLOT + 1, (end - 1) // OFFSETS_PER_SLOT
-            if last_slot >= slot and last_slot:  # slot 0 is always 0, and is not written
-                slot = max(slot, 1) if size else last_slot
-                if slot != next_slot:
-                    if slots:
-                        yield "slots", first_slot, b"".join(slots)
-                    slots, first_slot = [], slot
-                slots.append(_SLOT.pack(number) * (last_slot + 1 - slot))
-                next_slot = last_slot + 1
-        if slots:
-            yield "slots", first_slot, b"".join(slots)
-        if packed:
-            yield "units", first, b"".join(packed)
+    def encode(self, units: Sequence[Unit]) -> list[Run]:
+        return pack_units(units, self._seed)
 
     def writes(self, runs: Iterable[Run]) -> Iterator[Write]:
         for kind, first, data in runs:
@@ -166,13 +130,6 @@ class ConsumeQueue:
         runs = (run for run in self.encode(units) if run[0] == "units")
         with suppress(OSError, DiskError):
             self._fs.write_files(list(self.writes(runs)))
-
-    def _unpack(self, data: bytes, index: int, number: int) -> Unit | None:
-        at = index * _UNIT.size
-        position, size, offset, end, newest, tags, crc = _UNIT.unpack_from(data, at)
-        if crc != crc32c(data[at : at + _FIELDS.size], (self._seed + number) & 0xFFFFFFFF):
-            return None
-        return (number, position, size, offset, end, newest, tags) if end else None
 
 
 def file_pending(fs: FileSystem, root: str, queues: Iterable[Queue]) -> None:

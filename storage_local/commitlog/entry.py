@@ -2,7 +2,7 @@
 
 The header names its own position in the log, so neither a stale page nor an entry quoted inside a
 record's value can pass for one. For a batch, the header's CRC runs to the end of the batch's own
-header, and the batch's CRC covers the rest.
+header, and the batch's CRC covers the rest. `entry.pxd` gives this module its C types.
 """
 
 import re
@@ -15,7 +15,6 @@ from ..layout import StoredBatch
 from ..records.header import (
     HEADER_SIZE,
     MAX_BATCH_SIZE,
-    BatchHeader,
     Bytes,
     check_batch,
     checksum,
@@ -67,18 +66,6 @@ def crc_in(header: bytes) -> int:
 class Entry:
     """A header as found. `check_header` adds `topic`, `body` and, for a batch, `batch`."""
 
-    __slots__ = (
-        "_name_size", "base", "batch", "body", "crc", "kind", "number", "partition", "path",
-        "position", "size", "topic", "topic_id",
-    )  # fmt: skip
-
-    topic: str
-    body: memoryview
-    batch: BatchHeader
-    #: The file that it is in, and the position at which that starts.
-    path: str
-    base: int
-
     def __init__(self, data: Bytes, at: int = 0) -> None:
         if len(data) - at < HEAD_SIZE:
             raise InvalidBatchError("the file ends inside an entry's header")
@@ -90,6 +77,8 @@ class Entry:
             raise InvalidBatchError("no entry starts here")
         if not HEAD_SIZE + self._name_size <= self.size <= _LARGEST:
             raise InvalidBatchError(f"bad length: an entry cannot have {self.size} bytes")
+        #: The file that it is in, and the position at which that starts.
+        self.path, self.base = "", 0
 
     @property
     def end(self) -> int:
@@ -99,6 +88,14 @@ class Entry:
 
     def stored(self) -> StoredBatch:
         return StoredBatch(self.batch, self.body, self.path, self.position - self.base)
+
+    def check(self, data: memoryview) -> None:
+        """Raise InvalidBatchError unless `data` is the whole entry, and sound."""
+        self.check_header(data)
+        if self.kind == BATCH and (
+            checksum(self.body) != self.batch.crc or self.batch.size != len(self.body)
+        ):
+            check_batch(self.body)  # words the error
 
     def check_header(self, data: memoryview) -> None:
         """`data` starts with the entry. Of a batch, it need hold only the header."""
@@ -125,11 +122,7 @@ class EntryFraming(Framing[Entry]):
         return entry, entry.size
 
     def check(self, head: Entry, entry: memoryview) -> None:
-        head.check_header(entry)
-        if head.kind == BATCH and (
-            checksum(head.body) != head.batch.crc or head.batch.size != len(head.body)
-        ):
-            check_batch(head.body)  # words the error
+        head.check(entry)
 
 
 ENTRIES = EntryFraming()

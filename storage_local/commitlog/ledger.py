@@ -1,6 +1,7 @@
 """How far every queue has got at one position of the log. No I/O.
 
 It follows from the log alone: take the table that opens any file, and `apply` what comes after.
+`ledger.pxd` gives this module its C types.
 """
 
 import re
@@ -25,8 +26,6 @@ _HEX_ID = re.compile(r"[0-9a-f]{16}")
 
 class Queue:
     """One partition's totals since its topic was created. Retention does not lower them."""
-
-    __slots__ = ("count", "newest", "offset", "partition", "pending", "size", "topic", "topic_id")
 
     def __init__(self, topic: str, topic_id: int, partition: int) -> None:
         self.topic = topic
@@ -102,9 +101,10 @@ class Ledger:
         found = self.topics.get(name)
         if found is None or found[0] != topic_id:
             found = self.topics[name] = topic_id, {}
-        queue = found[1].get(partition)
+        queues = found[1]
+        queue = queues.get(partition)
         if queue is None:
-            queue = found[1][partition] = Queue(name, topic_id, partition)
+            queue = queues[partition] = Queue(name, topic_id, partition)
         return queue
 
     def apply(self, entry: Entry) -> bool:

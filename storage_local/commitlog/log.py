@@ -85,7 +85,7 @@ class Log:
         self.listing = Listing(self, [])
 
     def path(self, base: int) -> str:
-        return f"{self.directory}/{base:020}"
+        return self.directory + "/" + str(base).zfill(20)
 
     def list(self) -> Listing:
         names, listing = self.fs.names(self.directory), self.listing
@@ -187,7 +187,7 @@ def parse(data: memoryview, file: File, position: int) -> Entry | None:
     """The entry that opens `data`, if it is sound and belongs at `position`."""
     try:
         entry = Entry(data)
-        ENTRIES.check(entry, data)
+        entry.check(data)
     except InvalidBatchError:
         return None
     entry.path, entry.base = file.path, file.base
