@@ -1,8 +1,13 @@
 cimport cython
+from libc.stdint cimport int32_t, int64_t, uint64_t
+
+from .packing cimport pack_header
 
 
-@cython.locals(fields=bytes)
-cpdef bytes entry_header(int kind, position, bytes name, topic_id, partition, number, body)
+@cython.locals(covered=Py_ssize_t)
+cpdef bytes entry_header(
+    int kind, int64_t position, bytes name, uint64_t topic_id, int32_t partition, int64_t number, body
+)
 
 
 @cython.final

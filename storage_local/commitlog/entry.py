@@ -21,6 +21,7 @@ from ..records.header import (
     read_header,
 )
 from ..segment import Framing
+from .packing import ENTRY_FORMAT, MAGIC, pack_header
 
 #: The body is a record batch.
 BATCH = 0
@@ -33,10 +34,8 @@ DELETE = 3
 #: A repair's mark: the log goes on at the position in `number`.
 SKIP = 4
 
-MAGIC = b"\xfbLOG"
-_CHECKED = struct.Struct(">4sI")  # magic, CRC of what follows
-_FIELDS = struct.Struct(">IqQiqBB")  # size, position, topic id, partition, number, kind, name size
-_HEAD = struct.Struct(_CHECKED.format + _FIELDS.format[1:])
+_HEAD = struct.Struct(ENTRY_FORMAT)
+_CRC_END = 8
 HEAD_SIZE = _HEAD.size
 #: The most bytes of a batch's entry that the header's CRC covers.
 LONGEST_HEAD = HEAD_SIZE + 255 + HEADER_SIZE
@@ -48,10 +47,8 @@ def entry_header(
     kind: int, position: int, name: bytes, topic_id: int, partition: int, number: int, body: Bytes
 ) -> bytes:
     """What goes before `body`. `number` counts the batches of one queue, from 0."""
-    size = HEAD_SIZE + len(name) + len(body)
-    fields = _FIELDS.pack(size, position, topic_id, partition, number, kind, len(name)) + name
-    covered = fields + (body[:HEADER_SIZE] if kind == BATCH else body)
-    return _CHECKED.pack(MAGIC, crc32c(covered, 0, _KEEP_GIL)) + fields
+    covered = HEADER_SIZE if kind == BATCH else len(body)
+    return pack_header(kind, position, name, topic_id, partition, number, body, covered)
 
 
 def mark(kind: int, position: int, name: str = "", number: int = 0, body: bytes = b"") -> bytes:
@@ -60,7 +57,7 @@ def mark(kind: int, position: int, name: str = "", number: int = 0, body: bytes 
 
 
 def crc_in(header: bytes) -> int:
-    return int.from_bytes(header[len(MAGIC) : _CHECKED.size])
+    return int.from_bytes(header[len(MAGIC) : _CRC_END])
 
 
 class Entry:
@@ -101,7 +98,7 @@ class Entry:
         """`data` starts with the entry. Of a batch, it need hold only the header."""
         body_at = HEAD_SIZE + self._name_size
         covered = body_at + HEADER_SIZE if self.kind == BATCH else self.size
-        if crc32c(data[_CHECKED.size : covered], 0, _KEEP_GIL) != self.crc:
+        if crc32c(data[_CRC_END:covered], 0, _KEEP_GIL) != self.crc:
             raise InvalidBatchError("bad CRC in the entry's header")
         self.topic = str(data[HEAD_SIZE:body_at], "ascii", "replace")
         self.body = data[body_at : self.size]

@@ -10,7 +10,7 @@ from ..layout import Buffers, Cursor, Finding, Layout, Report, Site, StoredBatch
 from ..records.record import Record
 from ..records.tags import Tags
 from ..segment import warn
-from ..topics import Catalog, Topic
+from ..topics import INT64_MAX, Catalog, Topic
 from . import consumequeue
 from .checking import check_store, index_entries, survey
 from .consumequeue import ConsumeQueue
@@ -34,7 +34,6 @@ class CommitLogLayout(Layout):
         self._view = View(self._log)
         self._writer: LogWriter | None = None
         self._is_behind = False  # another writer has had the lock
-        self._synced_before = 0  # whole files of the log
 
     def discover(self) -> dict[str, int]:
         return self._view.topic_sizes()
@@ -90,15 +89,14 @@ class CommitLogLayout(Layout):
         return max(0, files.queue.size - start.size)
 
     def sync(self, topic: Topic, partition: int, from_offset: int) -> None:
-        fs, files = self.site.fs, self._log.list().files
-        for file in files:
-            if file.base >= self._synced_before and not file.gone:
-                with suppress(FileNotFoundError):  # retention took it
-                    fs.sync(file.path)
-        if self._log.listing.names and (not files[-1].base or files[-1].base > self._synced_before):
-            fs.sync(self._log.directory)
-            fs.sync(self.site.root)
-        self._synced_before = files[-1].base
+        position = _position_of(*self._files(topic, partition), from_offset)
+        if self._log.listing.names:
+            for file in self._log.listing.files:
+                if not file.gone and (file.limit is None or file.limit > position):
+                    with suppress(FileNotFoundError):  # retention took it
+                        self.site.fs.sync(file.path)
+            self.site.fs.sync(self._log.directory)
+            self.site.fs.sync(self.site.root)
 
     def verify(self, topics: Sequence[Topic], report: Report) -> None:
         def check() -> Report:
@@ -140,7 +138,6 @@ class CommitLogLayout(Layout):
         self._is_behind = True
         if not only_appends:
             self._writer = None
-            self._synced_before = 0
 
     def create_partitions(self, topic: Topic, partitions: range) -> None:
         """A queue has no file until it has batches."""
@@ -222,8 +219,15 @@ class CommitLogLayout(Layout):
             if queue.topic == topic.name and queue.newest >= timestamp_ms:
                 files, start = ConsumeQueue(self.site.fs, self.site.root, queue), starts.same(queue)
                 offset = files.offset_before_time(timestamp_ms, start)
-                if offset < queue.offset:
-                    number = files.number_for(offset, start)
-                    units = [] if number is None else files.units(number, 1)
-                    position = min(position, units[0][POSITION] if units else 0)
+                position = min(position, _position_of(files, start, offset))
         return position
+
+
+def _position_of(files: ConsumeQueue, start: Queue, offset: int) -> int:
+    """A position in the log at or before which a queue reaches this offset."""
+    offset = max(offset, start.offset)
+    if offset >= files.queue.offset:
+        return INT64_MAX
+    number = files.number_for(offset, start)
+    units = [] if number is None else files.units(number, 1)
+    return units[0][POSITION] if units else 0

@@ -1,9 +1,11 @@
 cimport cython
 from libc.stdint cimport int64_t
 
+from .packing cimport pack_unit
+
 
 @cython.locals(
-    number=int64_t, offset=int64_t, end=int64_t, next_number=int64_t, slot=int64_t,
+    unit_seed=int64_t, number=int64_t, offset=int64_t, end=int64_t, next_number=int64_t, slot=int64_t,
     last_slot=int64_t, next_slot=int64_t, per_slot=int64_t, runs=list, packed=list, slots=list,
 )
 cpdef list pack_units(units, int64_t seed)

@@ -6,12 +6,11 @@ from collections.abc import Sequence
 from crc32c import crc32c
 
 from .ledger import Unit
+from .packing import UNIT_FORMAT, pack_unit
 
 OFFSETS_PER_SLOT = 256
 
-_FIELDS = struct.Struct(">qIqqqQ")  # a Unit but for its number
-_CRC = struct.Struct(">I")
-_UNIT = struct.Struct(_FIELDS.format + "I")
+_UNIT = struct.Struct(UNIT_FORMAT)
 _OWNER = struct.Struct(">Qi")
 SLOT = struct.Struct(">q")
 UNIT_SIZE = _UNIT.size
@@ -30,16 +29,14 @@ def pack_units(units: Sequence[Unit], seed: int) -> list[Run]:
     runs: list[tuple[str, int, list[bytes]]] = []
     packed: list[bytes] = []
     slots: list[bytes] = []
-    pack_fields, pack_crc = _FIELDS.pack, _CRC.pack
     next_number = next_slot = -1
     per_slot = OFFSETS_PER_SLOT
     for number, position, size, offset, end, newest, tags in units:
         if number != next_number:
             packed = []
             runs.append(("units", number, packed))
-        fields = pack_fields(position, size, offset, end, newest, tags)
-        packed.append(fields)
-        packed.append(pack_crc(crc32c(fields, (seed + number) & 0xFFFFFFFF)))
+        unit_seed = (seed + number) & 0xFFFFFFFF
+        packed.append(pack_unit(position, size, offset, end, newest, tags, unit_seed))
         next_number = number + 1
         slot, last_slot = (offset - 1) // per_slot + 1, (end - 1) // per_slot
         if last_slot >= slot and last_slot:  # slot 0 is always 0, and is not written
@@ -56,6 +53,6 @@ def unpack_unit(data: bytes, index: int, number: int, seed: int) -> Unit | None:
     """The unit at `index` of `data`, unless it is damaged or is not unit `number`."""
     at = index * UNIT_SIZE
     position, size, offset, end, newest, tags, crc = _UNIT.unpack_from(data, at)
-    if not end or crc != crc32c(data[at : at + _FIELDS.size], (seed + number) & 0xFFFFFFFF):
+    if not end or crc != crc32c(data[at : at + UNIT_SIZE - 4], (seed + number) & 0xFFFFFFFF):
         return None
     return number, position, size, offset, end, newest, tags

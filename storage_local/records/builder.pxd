@@ -14,5 +14,6 @@ cdef class BatchBuilder:
     cpdef bint append(self, long long timestamp, bytes key, bytes value, bytes headers) except -1
 
 
+cdef uint32_t extend_crc(uint32_t crc, const unsigned char* data, size_t size) except? 0
 cpdef bytes encode_headers(headers)
 cpdef Py_ssize_t lone_batch_size(bytes key, bytes value, bytes headers) except -1

@@ -57,6 +57,12 @@ cdef Py_ssize_t HEADER_SIZE = header.HEADER_SIZE
 cdef bint CPU_HAS_CRC32C = cpu_has_crc32c()
 
 
+cdef uint32_t extend_crc(uint32_t crc, const unsigned char* data, size_t size) except? 0:
+    if CPU_HAS_CRC32C:
+        return cpu_crc32c(crc, data, size)
+    return crc32c(data[:size], crc)
+
+
 @cython.final
 @cython.no_gc
 cdef class BatchBuilder:
@@ -93,10 +99,7 @@ cdef class BatchBuilder:
             memcpy(at, PyBytes_AS_STRING(headers), PyBytes_GET_SIZE(headers))
 
         if self._progress.buf != NULL:
-            if CPU_HAS_CRC32C:
-                self._checksum = cpu_crc32c(self._checksum, record, length)
-            else:
-                self._checksum = crc32c(record[:length], self._checksum)
+            self._checksum = extend_crc(self._checksum, record, length)
             publish(self._progress.buf, self.size + length - HEADER_SIZE, self._checksum)
         self.size += length
         self.record_count += 1
