@@ -5,8 +5,9 @@ It is closed under the producer's lock, compressed outside it, and stamped last,
 
 from typing import TYPE_CHECKING, Any
 
+from storage_local.records.builder import write_header
 from storage_local.records.codecs import Codec
-from storage_local.records.header import HEADER_SIZE, write_header
+from storage_local.records.header import HEADER_SIZE
 
 from ..completion import Completion
 from ..delivery import Delivery, new_delivery

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from crc32c import crc32c
 
 from .header import HEADER_SIZE
+from .header import write_header as write_header  # here, so that it has a compiled twin too
 
 _PROGRESS = struct.Struct("<II")  # bytes of records, and their running CRC-32C
 

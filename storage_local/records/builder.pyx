@@ -108,6 +108,31 @@ cdef class BatchBuilder:
         return True
 
 
+def write_header(
+    batch, int attributes, int record_count, long long base_timestamp, long long max_timestamp,
+    long long producer_id=-1, short producer_epoch=-1, int base_sequence=-1,
+):
+    cdef Py_buffer view
+    cdef unsigned char* start
+    cdef unsigned char* at
+    PyObject_GetBuffer(batch, &view, PyBUF_WRITABLE)
+    try:
+        if view.len < HEADER_SIZE:
+            raise ValueError("there is no room for a header")
+        start = <unsigned char*>view.buf
+        at = put_int(put_int(put_int(put_int(start, 0, 8), view.len - 12, 4), -1, 4), 2, 1)
+        at = put_int(put_int(at + 4, attributes, 2), record_count - 1, 4)
+        at = put_int(put_int(at, base_timestamp, 8), max_timestamp, 8)
+        at = put_int(put_int(put_int(at, producer_id, 8), producer_epoch, 2), base_sequence, 4)
+        put_int(at, record_count, 4)
+        if view.len < 2048:  # from here on, the package's wider loop repays the call
+            put_int(start + 17, extend_crc(0, start + 21, view.len - 21), 4)
+        else:
+            put_int(start + 17, header.checksum(batch), 4)
+    finally:
+        PyBuffer_Release(&view)
+
+
 cpdef bytes encode_headers(headers):
     cdef tuple pairs = tuple(headers)  # fixed between measuring and writing
     cdef tuple pair
@@ -154,6 +179,13 @@ cdef inline unsigned char* put_field(unsigned char* at, bytes data) noexcept:
 cdef inline unsigned char* put_bytes(unsigned char* at, const char* data, Py_ssize_t size) noexcept:
     at = put_varint(at, size)
     memcpy(at, data, size)
+    return at + size
+
+
+cdef inline unsigned char* put_int(unsigned char* at, long long number, int size) noexcept:
+    cdef int index
+    for index in range(size):
+        at[index] = <unsigned char>(number >> 8 * (size - 1 - index))
     return at + size
 
 

@@ -9,6 +9,7 @@ import time
 
 import pytest
 
+import sdk.transport.local  # noqa: F401 (once here, and not again in every child)
 from sdk import Producer
 from storage_local import open_store
 from tests.support.forks import counters, die, die_at_line, fork, was_killed

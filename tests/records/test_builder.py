@@ -32,6 +32,17 @@ def test_the_twins_agree_after_every_record():
         assert list(build(builder, *case)) == list(build(python_twin(builder), *case))
 
 
+@needs_compiled(builder)
+@pytest.mark.parametrize("size", [61, 62, 2047, 2048, 70_000])
+@pytest.mark.parametrize("stamps", [(), (2**63 - 1, 2**15 - 1, 2**31 - 1), (258, 3, 65_537)])
+def test_the_twins_write_the_same_header(size, stamps):
+    ours = bytearray(random.Random(size).randbytes(size))
+    theirs = ours.copy()
+    builder.write_header(ours, 3, 300, NOW, NOW + 5, *stamps)
+    python_twin(builder).write_header(theirs, 3, 300, NOW, NOW + 5, *stamps)
+    assert ours == theirs
+
+
 @each_twin("twin", builder)
 def test_the_progress_word_holds_the_length_and_crc_of_whole_records(twin):
     steps = list(build(twin, random_records(random.Random(2), 60), 3000, checksum=77))
