@@ -91,6 +91,12 @@ def unlock(fd: int) -> None:
     fcntl.flock(fd, fcntl.LOCK_UN)
 
 
+def create_files(paths: Sequence[str]) -> None:
+    """Make each an empty file, unless there is a file already."""
+    for path in paths:
+        os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK, 0o666))
+
+
 def write_files(writes: Sequence[Write]) -> list[Failure | None]:
     """Do each write in turn. One that fails does not stop the rest."""
     return [_write_file(*write) for write in writes]

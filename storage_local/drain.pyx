@@ -7,7 +7,8 @@ from cpython.mem cimport PyMem_Calloc, PyMem_Free
 from libc.errno cimport EAGAIN, EINTR, ENOENT, ESTALE, errno
 from libc.stdint cimport int32_t, int64_t, uint64_t
 from libc.stdio cimport SEEK_END
-from posix.fcntl cimport O_CLOEXEC, O_NONBLOCK, O_RDONLY, O_WRONLY
+from libc.string cimport strlen
+from posix.fcntl cimport O_CLOEXEC, O_CREAT, O_NONBLOCK, O_RDONLY, O_WRONLY
 from posix.fcntl cimport open as open_file
 from posix.stat cimport stat, struct_stat
 from posix.types cimport off_t
@@ -177,6 +178,24 @@ def try_lock(int fd):
 def unlock(int fd):
     if flock(fd, LOCK_UN):
         PyErr_SetFromErrno(OSError)
+
+
+def create_files(paths):
+    cdef bytes names = b"".join([_encode(path) + b"\0" for path in paths])
+    cdef const char *name = names
+    cdef Py_ssize_t count = len(paths), made = 0
+    cdef int fd, error = 0
+    with nogil:
+        while made < count:
+            fd = open_file(name, O_WRONLY | O_CREAT | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC, 0o666)
+            if fd < 0:
+                error = errno
+                break
+            close(fd)
+            name += strlen(name) + 1
+            made += 1
+    if error:
+        raise _os_error(error, paths[made])
 
 
 def write_files(writes):

@@ -20,6 +20,7 @@ class FileSystem:
 
     read = staticmethod(drain.read_file)
     size = staticmethod(drain.file_size)
+    create_files = staticmethod(drain.create_files)
     write_files = staticmethod(drain.write_files)
     try_lock = staticmethod(drain.try_lock)
     unlock = staticmethod(drain.unlock)
@@ -46,7 +47,7 @@ class FileSystem:
 
     def create(self, path: str) -> None:
         """Make an empty file, unless there is a file already."""
-        os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK, 0o666))
+        drain.create_files([path])
 
     def truncate(self, path: str, size: int) -> None:
         fd = os.open(path, os.O_WRONLY | os.O_NOFOLLOW | os.O_NONBLOCK)

@@ -4,18 +4,28 @@ import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain
+from typing import NamedTuple
 
 import click
 
 from storage_local import DamageError, Finding, StoredBatch
+from storage_local.commitlog import loose
 from storage_local.partitioned.checking import file_index_entries, survey_file
 from storage_local.records.header import CODEC_MASK, CONTROL, LOG_APPEND_TIME, TRANSACTIONAL
 
 from .formats import json_lines
 from .stores import open_directory, show, show_finding, show_json
 
+
+class _Owner(NamedTuple):
+    """Of the batches that follow, where their file's name does not say."""
+
+    topic: str
+    partition: int
+
+
 _IndexEntry = tuple[str, dict[str, int]]
-_Item = StoredBatch | Finding | _IndexEntry
+_Item = StoredBatch | Finding | _Owner | _IndexEntry
 
 _CODECS = dict(enumerate(("none", "gzip", "snappy", "lz4", "zstd")))
 _FLAGS = {LOG_APPEND_TIME: "log_append_time", TRANSACTIONAL: "transactional", CONTROL: "control"}
@@ -42,7 +52,7 @@ def dump(
     indexes: bool,
     as_json: bool,
 ) -> None:
-    """Show what is in a store, a partition's directory, or a .log, .index or .timeindex file.
+    """Show what is in a store, a partition's directory, or a log, .index or .timeindex file.
 
     Damage is shown in its place, and makes the exit status 1.
     """
@@ -52,10 +62,7 @@ def dump(
     if files := _files(path, indexes):
         if topic is not None or partition is not None:
             raise click.UsageError("TOPIC and --partition need PATH to be a store")
-        items = chain.from_iterable(
-            file_index_entries(file) if file.endswith(_INDEXES) else survey_file(file, from_offset)
-            for file in files
-        )
+        items = chain.from_iterable(_file_items(file, from_offset) for file in files)
     else:
         items = _store_items(path, topic, partition, from_offset, indexes)
     printer = _Printer(as_json, records)
@@ -76,6 +83,19 @@ def _files(path: str, indexes: bool) -> list[str]:
     return [os.path.join(path, n) for n in names if n[:20].isdecimal() and n.endswith(wanted)]
 
 
+def _file_items(file: str, offset: int) -> Iterator[_Item]:
+    if file.endswith(_INDEXES):
+        yield from file_index_entries(file)
+    elif file.endswith(".log") or not loose.is_log_file(file):
+        yield from survey_file(file, offset)
+    else:
+        for found in loose.survey_file(file):
+            if isinstance(found, Finding):
+                yield found
+            elif found.batch.last_offset >= offset:
+                yield from (_Owner(found.topic, found.partition), found.stored())
+
+
 def _store_items(
     directory: str, name: str | None, only: int | None, offset: int, indexes: bool
 ) -> Iterator[_Item]:
@@ -87,6 +107,8 @@ def _store_items(
                 if only in (None, number) and indexes:
                     yield from store.layout.index_entries(topic, number)
                 elif only in (None, number):
+                    if store.layout.name == "commitlog":
+                        yield _Owner(topic.name, number)
                     yield from store.layout.survey(topic, number, offset)
 
 
@@ -95,13 +117,16 @@ class _Printer:
         self._as_json = as_json
         self._records = records
         self._file: str | None = None
+        self._owner: dict[str, object] = {}
         self.saw_damage = False
 
     def print(self, item: _Item) -> None:
         if isinstance(item, Finding):
             self._damage(item)
+        elif isinstance(item, _Owner):
+            self._owner = item._asdict()
         elif isinstance(item, StoredBatch):
-            self._line("batch", item.path, _batch_fields(item))
+            self._line("batch", item.path, self._owner | _batch_fields(item))
             if self._records:
                 self._show_records(item)
         else:

@@ -140,8 +140,7 @@ def file_pending(fs: FileSystem, root: str, queues: Iterable[Queue]) -> None:
         fs.make_directory(f"{root}/{DIRECTORY}")
         for directory in {path.rpartition("/")[0] for path in new}:
             fs.make_directory(directory)
-        for path in new:
-            fs.create(path)
+        fs.create_files(new)
     for write, failure in zip(writes, fs.write_files(writes), strict=True):
         if failure:
             raise write_error(write[0], failure)

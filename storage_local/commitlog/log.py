@@ -114,7 +114,7 @@ class Log:
     def walk(self, position: int) -> Iterator[Entry | Bad]:
         """Every sound entry from `position` on, and whatever lies between them.
 
-        Raises FileNotFoundError if the files change in a way that calls for starting again.
+        What retention deletes is passed over. FileNotFoundError calls for starting again.
         """
         listing = self.listing
         while True:
@@ -140,7 +140,9 @@ class Log:
                 else:
                     problem = scan.problem
             except FileNotFoundError:
-                if self.list().file_at(position) != file or position > file.base:
+                if (now := (listing := self.list()).file_at(position)).gone:
+                    continue
+                if now != file or position > file.base:
                     raise
             if file.limit is None:
                 if not (problem or ended):

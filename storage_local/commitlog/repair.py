@@ -18,7 +18,7 @@ from .checkpoint import checkpoints
 from .consumequeue import ConsumeQueue
 from .entry import BATCH, HEAD_SIZE, SKIP, entry_header, mark
 from .keyindex import KeyIndex
-from .ledger import POSITION, SIZE, Ledger, Queue, Unit
+from .ledger import NEXT_OFFSET, OFFSET, POSITION, SIZE, Ledger, Queue, Unit
 from .log import Bad, Log
 from .tail import Tail
 from .view import View
@@ -48,7 +48,8 @@ def repair_store(site: Site, log: Log) -> list[Finding]:
             remedies[bad.file.path, start].append("cut the log there")
     if damage := [bad for bad in damage if bad.end is not None]:
         for bad, queue, unit in _units_within(View(log), damage):
-            lost = f"offsets {unit[3]} to {unit[4] - 1} of {queue.topic}-{queue.partition} are lost"
+            span = f"{unit[OFFSET]} to {unit[NEXT_OFFSET] - 1}"
+            lost = f"offsets {span} of {queue.topic}-{queue.partition} are lost"
             remedy = "restored the header" if _restore(log, bad, queue, unit) else lost
             remedies[bad.file.path, bad.position - bad.file.base].append(remedy)
         LogWriter(site, log).roll()  # its table keeps lost offsets from being used again

@@ -29,6 +29,7 @@ class Retention:
         self._writer = writer
         self._topics = topics
         self._now_ms = now_ms
+        self._starts = view.starts()
         self._holds: dict[tuple[str, int], int | None] = {}
 
     def apply(self) -> int:
@@ -65,6 +66,8 @@ class Retention:
         """Whether a queue can do without everything up to where it had `reached`."""
         now = self._writer.tail.ledger.same(reached)
         if not now.count:  # its topic has been deleted
+            return True
+        if reached.count <= self._starts.same(reached).count:  # it went with a later file
             return True
         topic = self._topics.get(reached.topic)
         if topic is None:

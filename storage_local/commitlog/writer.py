@@ -5,8 +5,10 @@ writer is thrown away, and its successor learns the truth from the files.
 """
 
 import errno
+from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from operator import itemgetter
 
 from ..errors import DiskError, StoreError
 from ..layout import Buffers, Site
@@ -15,7 +17,7 @@ from ..topics import Topic
 from .checkpoint import checkpoints, save_checkpoint
 from .consumequeue import ConsumeQueue, file_pending
 from .entry import BATCH, DELETE, Entry
-from .ledger import Ledger, Queue
+from .ledger import POSITION, SIZE, Ledger, Queue
 from .log import Bad, Log
 from .plan import Planner
 from .tail import Tail, table_of
@@ -37,11 +39,13 @@ class LogWriter:
         self._spare = f"{site.root}/spare"
         #: Whether the last append began a new file.
         self.rolled = False
+        self._others_wrote = False
         self._open()
 
     def catch_up(self) -> None:
         """Take in what other writers have appended."""
         unread = self.tail.unread()
+        self._others_wrote = True
         if unread is None or unread > _UNFILED_BYTES:
             self._open()
         elif unread:
@@ -88,10 +92,19 @@ class LogWriter:
     def file(self) -> None:
         """Bring the consume queues and the checkpoint up to the log's end."""
         tail = self.tail
+        self._drop_what_others_filed()
         tail.filed, tail.unfiled = tail.end, 0  # so that a failure is not retried at every append
         file_pending(self._fs, self._site.root, tail.ledger)
         if tail.last and not tail.sealed:
             save_checkpoint(self._log, tail.ledger, tail.end, *tail.last)
+
+    def _drop_what_others_filed(self) -> None:
+        tail = self.tail
+        if self._others_wrote and tail.filed < (filed := checkpoints(self._log)[0].end) <= tail.end:
+            for queue in tail.ledger:
+                if all(unit[SIZE] for unit in queue.pending):  # a lost batch has no position
+                    del queue.pending[: bisect_left(queue.pending, filed, key=itemgetter(POSITION))]
+        self._others_wrote = False
 
     def _write_despite_a_full_disk(self) -> None:
         """Deleting has to write a little first, so it gives up what the store can do without."""

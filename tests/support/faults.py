@@ -82,6 +82,10 @@ class FaultyFileSystem(FileSystem):
         self._do("create", path)
         self._names(path).setdefault(os.path.basename(path), _File())
 
+    def create_files(self, paths):
+        for path in paths:
+            self.create(path)
+
     def make_directory(self, path):
         self._do("make_directory", path)
         self._names(path).setdefault(os.path.basename(path), _Directory())
