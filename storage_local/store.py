@@ -223,12 +223,6 @@ class Store(StoreWriter):
             for (topic, number), count in self.waiting_in_journals().items()
         ]
 
-    def _first_held(self, topic: str, partition: int) -> int | None:
-        from .messaging.upkeep import first_offset_needed
-
-        offsets = super()._first_held(topic, partition), first_offset_needed(self, topic, partition)
-        return min((offset for offset in offsets if offset is not None), default=None)
-
     def _damaged_settings(self) -> dict[str, DamageError]:
         damaged = {}
         for name in self._catalog.names():

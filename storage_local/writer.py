@@ -22,8 +22,7 @@ from .errors import (
 )
 from .framing import check_new_batch
 from .fs import FileSystem
-from .journal import recovery
-from .layout import Buffers, Hold, Site
+from .layout import Buffers, Site
 from .lock import WriterLock
 from .reader import StoreReader, typed_errors
 from .records.header import Bytes, read_header
@@ -37,7 +36,6 @@ _stores: "weakref.WeakSet[StoreWriter]" = weakref.WeakSet()
 
 class StoreWriter(StoreReader):
     def __init__(self, root: str, fs: FileSystem, fsync: bool, layout: str | None) -> None:
-        self._holds: list[Hold] = []
         self._stopped_by: SyncError | None = None
         self._synced_topics: set[Topic] = set()
         site = Site(root, fs, fsync, self._first_held, self._note_failure)
@@ -124,16 +122,14 @@ class StoreWriter(StoreReader):
                 raise
         return end
 
-    def add_retention_hold(self, hold: Hold) -> None:
-        """Have this store keep every offset from `hold(topic, partition)` on, unless that is None.
-
-        It is asked under the lock, and only when something is about to be deleted.
-        """
-        self._holds.append(hold)
-
     def _first_held(self, topic: str, partition: int) -> int | None:
-        offsets = [hold(topic, partition) for hold in self._holds]
-        offsets.append(recovery.first_offset_needed(self, topic, partition))
+        """Asked under the lock, and only when retention is about to delete something."""
+        from . import forwarding
+        from .journal import recovery
+        from .messaging import upkeep
+
+        holders = forwarding, recovery, upkeep
+        offsets = (holder.first_offset_needed(self, topic, partition) for holder in holders)
         return min((offset for offset in offsets if offset is not None), default=None)
 
     def _append(self, entries: Sequence[Entry]) -> list[int | StoreError]:

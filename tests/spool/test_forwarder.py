@@ -216,8 +216,8 @@ def test_records_that_retention_took_first_are_reported(store, fake):
         unaware.configure_topic("t", retention_bytes=200)
         unaware.apply_retention()
     fill(store, 1, first=10)
-    assert "t-0: offsets 2 to 5 were deleted" in str(forward(store, fake.addresses))
-    assert arrived(fake) == [0, 1, *range(6, 12)]
+    assert "t-0: offsets 2 to 7 were deleted" in str(forward(store, fake.addresses))
+    assert arrived(fake) == [0, 1, *range(8, 12)]
 
 
 def test_only_a_spool_loses_what_has_been_forwarded(store, fake):

@@ -4,9 +4,12 @@ import json
 import os
 import pickle
 import time
+from pathlib import Path
 
 import pytest
 
+from sdk.transport.spool.directory import SpoolDirectory
+from sdk.transport.spool.position import BLANK, Position
 from storage_local import (
     DamageError,
     InvalidArgumentError,
@@ -16,6 +19,7 @@ from storage_local import (
     UnknownTopicError,
     open_store,
 )
+from storage_local.forwarding import fingerprint
 from tests.support.store import T0, batch, fill, numbered, offsets, stored
 
 
@@ -182,16 +186,25 @@ def test_retention_by_time_can_empty_a_partition_but_keeps_its_offsets(store, re
     fill(store, 1, first=end)
 
 
-def test_a_hold_keeps_data_from_retention(store, path):
-    held = {("t", 0): 25}
-    store.add_retention_hold(lambda *partition: held.get(partition))
-    store.create_topic("t", segment_bytes=500, retention_ms=1)
-    fill(store, 30)
-    store.apply_retention()
-    assert 0 < stored(path)[0] <= 25
-    held.clear()
-    store.apply_retention()
-    assert stored(path) == []
+def test_retention_in_any_process_spares_what_a_spool_has_not_forwarded(store, path):
+    topic = store.create_topic("t", segment_bytes=500, retention_ms=1)
+    with open_store(path) as forwarders:
+        spool = SpoolDirectory(forwarders)
+        spool.create(1 << 20)
+        spool.reserve_positions(topic)
+    file = Path(spool.position_path("t", 0))
+    end = fill(store, 30)  # its rolls apply retention too
+
+    def kept_with(position):
+        file.write_bytes(position) if position else file.unlink()
+        store.apply_retention()
+        return stored(path)
+
+    ours, earlier = fingerprint(topic.id), fingerprint("an earlier topic")
+    for doubtful in (BLANK, None, Position(earlier, end).to_bytes(), b"?" * len(BLANK)):
+        assert kept_with(doubtful) == list(range(end))
+    assert 0 < kept_with(Position(ours, 25).to_bytes())[0] <= 25
+    assert kept_with(Position(ours, end).to_bytes()) == []
 
 
 def test_a_reader_overtaken_by_retention_is_told(store):

@@ -7,10 +7,11 @@ from collections.abc import Iterable
 from attrs import evolve
 
 from storage_local import DamageError, Store, Topic, open_store
+from storage_local.forwarding import POSITION_SIZE, POSITIONS, SETTINGS, fingerprint, is_forwarded
 from storage_local.fs import write_error
 from storage_local.reader import typed_errors
 
-from .position import BLANK, SIZE, Position, fingerprint, parse_position
+from .position import BLANK, Position, parse_position
 
 
 def lock_path(root: str) -> str:
@@ -22,12 +23,11 @@ class SpoolDirectory:
         self.store = store
         self._fs = store.layout.site.fs
         self._path = os.path.join(store.path, "spool")
-        self._positions = os.path.join(self._path, "positions")
-        self._settings = os.path.join(self._path, "spool.json")
+        self._positions = os.path.join(store.path, POSITIONS)
+        self._settings = os.path.join(store.path, SETTINGS)
         self._guesses = os.path.join(self._path, "guessed")
         #: A store of its own, for the batches that Kafka will never take.
         self.refused_path = os.path.join(self._path, "refused")
-        store.add_retention_hold(self._first_needed)
 
     @typed_errors
     def create(self, max_bytes: int | None = None) -> None:
@@ -50,9 +50,8 @@ class SpoolDirectory:
             raise DamageError(self._settings, 0, 'it should hold {"max_bytes": NUMBER}') from None
 
     def topics(self) -> list[Topic]:
-        """Those that are forwarded. A broker's directory also has the broker's own."""
-        topics = (t for t in self.store.topics() if t.name[0] != "%")  # %DELAY% and its like
-        return [t for t in topics if not (t.imported and t.name.startswith("__"))]
+        """Those that are forwarded."""
+        return list(filter(is_forwarded, self.store.topics()))
 
     @typed_errors
     def is_guessed(self, topic: str) -> bool:
@@ -96,7 +95,7 @@ class SpoolDirectory:
         """None if the file is damaged."""
         start = Position(fingerprint(topic.id))
         for _ in range(3):  # a read may overlap the forwarder's write
-            data = self._read(self.position_path(topic.name, partition), SIZE)
+            data = self._read(self.position_path(topic.name, partition), POSITION_SIZE)
             if not data or data == BLANK:
                 return start
             if found := parse_position(data):
@@ -114,22 +113,12 @@ class SpoolDirectory:
                 self._fs.sync(directory)
 
     def trim(self, topics: Iterable[Topic]) -> None:
-        """Delete the segments that have been forwarded.
-
-        The topics' own settings have no retention, or a writer that knows nothing of forwarding
-        would delete records that are still needed.
-        """
+        """Delete the segments that have been forwarded. The store holds back the rest."""
+        if self.max_bytes() is None:  # it is no spool now, so nothing would be held back
+            return
         keep_nothing = [evolve(topic, retention_bytes=0) for topic in topics]
         with self.store.locked():
             self.store.layout.apply_retention(keep_nothing, 0)
-
-    def _first_needed(self, topic: str, partition: int) -> int:
-        """The position is synced first, so that power loss cannot put it behind a deletion."""
-        position = self.position(self.store.topic(topic), partition)
-        if position is None or not position.offset:
-            return 0
-        self._fs.sync(self.position_path(topic, partition))
-        return position.offset
 
     def set_aside(self, topic: str, partition: int, batch: bytearray) -> None:
         with open_store(self.refused_path, fsync=True) as refused:

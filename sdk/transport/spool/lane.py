@@ -15,6 +15,7 @@ from collections.abc import Callable
 from attrs import evolve, frozen
 
 from storage_local import StoreError, Topic
+from storage_local.forwarding import fingerprint
 from storage_local.records.header import Bytes
 
 from ...routing.backoff import Backoff
@@ -25,7 +26,7 @@ from ..kafka.protocol import PartitionResult, ProducerId
 from ..kafka.sequence import SEQUENCES, next_epoch
 from ..kafka.settings import REMEMBERED_BATCHES
 from .directory import SpoolDirectory
-from .position import Position, fingerprint
+from .position import Position
 from .source import Gap, Outgoing, Source
 
 # These are about the batch. Any other refusal is one that an operator can end.

@@ -4,19 +4,14 @@ A position is a few bytes that are overwritten in place. They lie in one sector,
 leaves the old ones or the new, and saving them needs no free space.
 """
 
-import hashlib
-import struct
-
 from attrs import frozen
-from crc32c import crc32c
+
+from storage_local.forwarding import POSITION_SIZE, pack_position, unpack_position
 
 from ..kafka.protocol import ProducerId
 
-_FORMAT = 1
-_FIELDS = struct.Struct(">B8s8sqqhi")
-SIZE = _FIELDS.size + 4
 #: Nothing has been forwarded.
-BLANK = bytes(SIZE)
+BLANK = bytes(POSITION_SIZE)
 
 
 @frozen
@@ -33,20 +28,13 @@ class Position:
 
     def to_bytes(self) -> bytes:
         producer = self.producer or (-1, -1)
-        data = _FIELDS.pack(
-            _FORMAT, self.topic, self.cluster, self.offset, *producer, self.sequence
-        )
-        return data + crc32c(data).to_bytes(4)
+        return pack_position(self.topic, self.cluster, self.offset, *producer, self.sequence)
 
 
 def parse_position(data: bytes) -> Position | None:
     """None if the bytes are damaged."""
-    if len(data) != SIZE or crc32c(data[:-4]).to_bytes(4) != data[-4:] or data[0] != _FORMAT:
+    if (fields := unpack_position(data)) is None:
         return None
-    _, topic, cluster, offset, producer_id, epoch, sequence = _FIELDS.unpack_from(data)
+    topic, cluster, offset, producer_id, epoch, sequence = fields
     producer = ProducerId(producer_id, epoch) if producer_id >= 0 else None
     return Position(topic, offset, producer, cluster, sequence)
-
-
-def fingerprint(name: str) -> bytes:
-    return hashlib.sha256(name.encode(errors="replace")).digest()[:8]
