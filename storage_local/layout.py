@@ -169,6 +169,10 @@ class Layout(ABC):
 
     # Writing: the lock is held.
 
+    def next_offset(self, topic: Topic, partition: int) -> int:
+        """`end_offset`, which a layout that has been appending may know without reading."""
+        return self.end_offset(topic, partition)
+
     @abstractmethod
     def append(self, entries: Sequence[tuple[Topic, int, Buffers]]) -> list[int | StoreError]:
         """As `Store.append_many`. No entry is empty, and no partition comes twice."""

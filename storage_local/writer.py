@@ -108,8 +108,8 @@ class StoreWriter(StoreReader):
     def sync(self, topic: str, partition: int, from_offset: int = 0) -> int:
         """Make a partition survive power loss, whoever wrote it, up to the offset returned."""
         with self.locked():  # so that the end is not one that a failing append takes back
-            end = self.end_offset(topic, partition)
-            found = self.topic(topic)
+            found = self._topic_with(topic, partition)
+            end = self._layout.next_offset(found, partition)
             if found.id and found not in self._synced_topics:
                 self._catalog.sync()
                 self._synced_topics.add(found)

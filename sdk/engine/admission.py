@@ -3,8 +3,6 @@
 from collections.abc import Callable
 from time import monotonic
 
-from attrs import evolve
-
 from ..accumulator.budget import Claim
 from ..accumulator.draft import Draft
 from ..accumulator.topic import Topic
@@ -136,7 +134,8 @@ def _placed(engine: Engine, topic: Topic, draft: Draft) -> Message:
         lane = topic.lane_for(draft)
         if lane is topic.sticky:  # no batch will close there, so it would never move on
             topic.sticky_batch_closed(draft.size, engine.accumulator.batch_size)
-    return evolve(draft.deferral[0], partition=lane.queue.id)
+    m, _ = draft.deferral
+    return Message(m.topic, m.value, m.key, m.headers, m.timestamp_ms, lane.queue.id, m.tag)
 
 
 def _offer(engine: Engine, topic: Topic, draft: Draft, claim: Claim | None) -> Delivery | None:

@@ -28,7 +28,8 @@ _BROKER = "local"
 _SECONDS_BETWEEN_ORPHAN_CHECKS = 2.0
 _SECONDS_BETWEEN_HOUSEKEEPING = 30.0
 # So that even a producer that closes at once does what has fallen due.
-_PATIENCE_FOR_RELEASES = 0.8
+_PATIENCE_FOR_RELEASES = 0.5
+_GRACE_FOR_A_RELEASE = 10.0
 _PATIENCE_FOR_CHECK_BACKS = 5.0
 
 
@@ -134,7 +135,7 @@ class LocalTransport(Transport):
                 self.journal.close()
             self._delays.chore.stop(_PATIENCE_FOR_RELEASES)
             self._halves.chore.stop(_PATIENCE_FOR_CHECK_BACKS)
-            self._delays.chore.join()
+            self._delays.chore.join(_GRACE_FOR_A_RELEASE)
             self._halves.chore.join()
         finally:
             self.store.close()

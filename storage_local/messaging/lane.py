@@ -28,7 +28,8 @@ class Lane:
         self._batches: deque[StoredBatch] = deque()
         self._records: deque[Record] = deque()
         self._firm_end = position
-        self._cursor: Cursor | None = None
+        #: One reads. The other goes ahead, only to learn whether there is more.
+        self._cursors: list[Cursor] | None = None
 
     def wake_ms(self, now_ms: int) -> int | None:
         """When the head's wait here ends: 0 for at once, or None if the lane is empty."""
@@ -54,18 +55,16 @@ class Lane:
         behind our position, and those messages would never be released.
         """
         store, place = self._store, (self.topic.name, self.partition)
-        if self._cursor is None:
+        if self._cursors is None:
             self._firm_end = max(self.position, store.start_offset(*place))
-            self._cursor = store.cursor(*place, self._firm_end)
-        if self._cursor.offset < self._firm_end:
-            batches = self._cursor.poll()
-        elif self._cursor.poll():
-            start, self._firm_end = self._firm_end, store.sync(*place, self._firm_end)
-            self._cursor = store.cursor(*place, start)
-            batches = self._cursor.poll()
-        else:
-            return False
-        if self._cursor.offset > self._firm_end:
-            self._cursor = store.cursor(*place, self._firm_end)
-        self._batches.extend(b for b in batches if b.header.last_offset < self._firm_end)
+            self._cursors = [store.cursor(*place, self._firm_end) for _ in range(2)]
+        cursor, scout = self._cursors
+        if cursor.offset >= self._firm_end:
+            while scout.offset <= self._firm_end:
+                if not scout.poll():
+                    return False
+            self._firm_end = store.sync(*place, self._firm_end)
+        self._batches.extend(b for b in cursor.poll() if b.header.last_offset < self._firm_end)
+        if cursor.offset > self._firm_end:
+            self._cursors[0] = store.cursor(*place, self._firm_end)
         return bool(self._batches)

@@ -39,10 +39,10 @@ class Parcel:
 
     def aim(self, store: "Store") -> None:
         with store.locked():  # so that the end is not one that a failing append takes back
-            try:
-                self.search_from = store.end_offset(self.topic, self.partition)
-            except UnknownTopicError:
-                self.search_from = 0
+            self.search_from = 0
+            with suppress(UnknownTopicError):
+                if self.partition < (topic := store.topic(self.topic)).num_partitions:
+                    self.search_from = store.layout.next_offset(topic, self.partition)
 
     def drop_stored(self, store: "Store") -> None:
         """Keep only the batches that an earlier try did not store, and sync those that it did."""

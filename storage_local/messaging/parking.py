@@ -33,7 +33,8 @@ class Label(NamedTuple):
     timestamp_ms: int | None
 
     def header(self) -> tuple[str, bytes]:
-        return LABEL_HEADER, " ".join(str(part) for part in self if part is not None).encode()
+        stamp = "" if self.timestamp_ms is None else f" {self.timestamp_ms}"
+        return LABEL_HEADER, f"{self.topic} {self.partition} {self.due_ms}{stamp}".encode()
 
 
 def read_label(headers: list[tuple[str, bytes | None]]) -> Label:

@@ -88,6 +88,11 @@ class PartitionedLayout(Layout):
         for base in found.bases():
             yield from index_entries(found.segment(base))
 
+    def next_offset(self, topic: Topic, partition: int) -> int:
+        if (topic.name, partition) in self._writers:
+            return self._writer(topic, partition).indexer.next_offset
+        return self.end_offset(topic, partition)
+
     def append(self, entries: Sequence[tuple[Topic, int, Buffers]]) -> list[int | StoreError]:
         results: list[int | StoreError] = []
         writes: list[Write] = []

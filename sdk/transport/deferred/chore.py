@@ -43,16 +43,16 @@ class Chore:
         self._deadline = monotonic() + patience
         self._nudge.set()
 
-    def join(self) -> None:
+    def join(self, grace: float = 0.0) -> None:
+        """`grace` is for the step that is under way when the patience ends."""
         if self.started:
-            self._thread.join(max(0.0, self._deadline - monotonic()))
+            self._thread.join(max(0.0, self._deadline + grace - monotonic()))
 
     def _run(self) -> None:
         while self._deadline == inf:
             self._nudge.wait(self._try())
             self._nudge.clear()
-        if self.has_time():
-            self._try()
+        self._try()
 
     def _try(self) -> float:
         try:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from math import inf
 
-from attrs import define, evolve
+from attrs import define
 
 from storage_local import Record, Store
 from storage_local.messaging import parking
@@ -49,14 +49,7 @@ class Delays:
         self.topics.add(topic)
         tag = () if message.tag is None else ((TAG_HEADER, message.tag.encode()),)
         headers = (*message.headers, *tag, label)
-        return evolve(
-            message,
-            topic=topic,
-            partition=parking.FIRST_WAIT,
-            timestamp_ms=start_ms,
-            headers=headers,
-            tag=None,
-        )
+        return Message(topic, message.value, message.key, headers, start_ms, parking.FIRST_WAIT)
 
     def parked(self, topic: str, offset: int, batches: Sequence[Bytes]) -> Ack:
         """On the sender, once these batches of a %DELAY% topic are stored."""
