@@ -2,6 +2,8 @@
 
 from attrs import frozen
 
+from storage_local.records.tags import TAG_HEADER
+
 Header = tuple[str, bytes | None]
 
 
@@ -14,6 +16,13 @@ class Message:
     timestamp_ms: int
     partition: int | None = None
     tag: str | None = None
+
+
+def stored_headers(message: Message) -> tuple[Header, ...]:
+    """As a log has them: with the tag."""
+    if message.tag is None:
+        return message.headers
+    return *message.headers, (TAG_HEADER, message.tag.encode())
 
 
 @frozen

@@ -11,9 +11,8 @@ from storage_local.messaging import parking
 from storage_local.messaging.timer import Timer
 from storage_local.records.decoder import decode_batch
 from storage_local.records.header import Bytes, read_header
-from storage_local.records.tags import TAG_HEADER
 
-from ...message import Delay, Message
+from ...message import Delay, Message, stored_headers
 from ...receipt import Ack, Receipt
 from ...routing.queue import Queue
 from .chore import Chore
@@ -47,8 +46,7 @@ class Delays:
             message.topic, message.partition, delay.delay_ms, kept
         )
         self.topics.add(topic)
-        tag = () if message.tag is None else ((TAG_HEADER, message.tag.encode()),)
-        headers = (*message.headers, *tag, label)
+        headers = *stored_headers(message), label
         return Message(topic, message.value, message.key, headers, start_ms, parking.FIRST_WAIT)
 
     def parked(self, topic: str, offset: int, batches: Sequence[Bytes]) -> Ack:

@@ -20,7 +20,7 @@ from storage_local.records.tags import TAG_HEADER
 from ...config.checks import wrong_type
 from ...config.producer import Config
 from ...errors import DeliveryError, Outcome, ProducerError
-from ...message import Half, Message
+from ...message import Half, Message, stored_headers
 from .chore import Chore
 
 _log = logging.getLogger("forebay")
@@ -44,8 +44,7 @@ class Halves:
 
     def prepare(self, message: Message, half: Half) -> None:
         assert message.partition is not None
-        tag = () if message.tag is None else ((TAG_HEADER, message.tag.encode()),)
-        headers = encode_headers([*message.headers, *tag])
+        headers = encode_headers(stored_headers(message))
         row = message.timestamp_ms, message.key, message.value, headers
         try:
             owner = self._own_directory()
