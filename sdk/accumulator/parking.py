@@ -53,10 +53,10 @@ class Parking:
         parked = Parked(draft, completion, new_delivery(completion, 0, draft.timestamp_ms), now)
         budget.spend(parked.cost)
         topic.parked.append(parked)
-        self.topics.setdefault(topic, False)
-        if now < self._accumulator.oldest:
-            self._accumulator.oldest = now
-            self._accumulator.due = -inf  # the sender must learn of the new deadline
+        if topic not in self.topics:
+            self.topics[topic] = False
+            self._accumulator.oldest = min(self._accumulator.oldest, now)
+            self._accumulator.due = -inf  # the sender must ask for the route, and keep the deadline
         if claim is not None:
             budget.withdraw(claim)
         return parked.delivery

@@ -18,6 +18,7 @@ from sdk import (
     UndeliveredError,
     WaitTimeoutError,
 )
+from sdk.waiting import block_on
 from tests.support.programs import eventually
 
 SMALL = {"buffer_memory": 4000, "batch_size": 1000, "retry_backoff_max_ms": 5}
@@ -215,3 +216,12 @@ def test_a_selector_runs_once_the_route_is_known_and_may_fail_alone(target):
         target.has_route = True
     assert good.result().offset == 0
     assert "selector raised IndexError" in str(bad.exception())
+
+
+def test_a_topic_that_was_refused_is_asked_for_again_by_the_next_record(target):
+    target.has_route = target.route_may_come = False
+    with Producer(target, retry_backoff_max_ms=5) as producer:
+        assert producer.send("t", b"refused").exception(30)
+        block_on(producer._link.engine.settle)
+        target.has_route = True
+        assert producer.send("t", b"allowed").result(30).offset == 0

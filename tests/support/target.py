@@ -19,7 +19,7 @@ class ScriptedTarget(Transport):
         self.batches = []
         #: Exceptions to raise, or (reason, retriable), for the next submits.
         self.script = []
-        self.has_route = self.is_up = True
+        self.has_route = self.is_up = self.route_may_come = True
         self.unstalled = threading.Event()
         self.unstalled.set()
         self.submitted = threading.Event()
@@ -27,7 +27,7 @@ class ScriptedTarget(Transport):
         self._events = SimpleQueue()
 
     def request_route(self, topic):
-        down = RouteFailed(topic, "no broker answers", True)
+        down = RouteFailed(topic, "no broker answers", self.route_may_come)
         self._events.put(Routed(topic, self.queues) if self.has_route else down)
 
     def submit(self, shipments):
