@@ -93,7 +93,11 @@ class Dispatcher:
             if not batch.completion.done:
                 outcome = Outcome.MAY_BE_WRITTEN if batch.in_doubt else Outcome.NOT_WRITTEN
                 self.fail(batch, DeliveryError(event.reason, outcome)._caused_by(event.cause))
-            self._accumulator.release(batch)
+            told = batch.completion.error
+            if told is not None and told.outcome is Outcome.IN_JOURNAL:
+                self._accumulator.budget.refund(batch.cost)  # its slot is the only copy
+            else:
+                self._accumulator.release(batch)
         if event.batches:
             self.stale_topics.add(event.batches[0].topic)
             if self._avoidance is not None and event.retriable:

@@ -138,6 +138,26 @@ def test_a_close_that_runs_out_of_time_leaves_the_rest_in_the_journal(path):
     assert stored(path) == [b"0", b"1", b"2", b"3"]
 
 
+def test_what_close_left_in_the_journal_stays_when_its_last_attempt_fails(path):
+    entered, resume = threading.Event(), threading.Event()
+
+    def stall_and_refuse(entries):
+        entered.set()
+        resume.wait(60)
+        return [StoreError("refused")] * len(entries)
+
+    producer = Producer(path)
+    producer._link.engine.transport.store.append_many = stall_and_refuse
+    producer.send("t", b"kept")
+    assert entered.wait(30)
+    with pytest.raises(UndeliveredError, match="kept in the journal"):
+        producer.close(timeout=0)
+    resume.set()
+    eventually(lambda: producer._link.engine.sender.stopped.is_set)
+    Producer(path).close()
+    assert stored(path) == [b"kept"]
+
+
 def test_retention_keeps_the_proof_that_a_journaled_batch_was_stored(path):
     append_many = Store.append_many
 
