@@ -17,7 +17,7 @@ cdef class ProducerBatch:
     cdef readonly bytearray compressed
     cdef public long long cost, serial, attempts
     cdef public double created, ready_at, shipped_at
-    cdef public bint pinned, lent, on_the_wire, in_doubt
+    cdef public bint pinned, on_the_wire, in_doubt
 
     @cython.locals(index=Py_ssize_t)
     cpdef Delivery append(self, Draft draft)

@@ -39,12 +39,10 @@ class ProducerBatch:
 
         self.serial = 0
         self.created = 0.0
-        #: When its linger or its backoff ends.
+        #: When its linger, its backoff or its loan to a thread that compresses it ends.
         self.ready_at = 0.0
         self.shipped_at = 0.0
         self.attempts = 0
-        #: An application thread is compressing it, so it must not be shipped yet.
-        self.lent = False
         #: Set by the transport before a byte of this attempt may leave.
         self.on_the_wire = False
         #: An earlier attempt may have stored it.
@@ -86,7 +84,9 @@ class ProducerBatch:
 
     def compress(self) -> None:
         if self.codec is not None and self.compressed is None:
-            self.compressed = _join((_HEADER_ROOM, self.codec.compress(self.records())))
+            compressed = _join((_HEADER_ROOM, self.codec.compress(self.records())))
+            if self.compressed is None:  # or another thread was first, and may have sealed its copy
+                self.compressed = compressed
 
     def seal(
         self, producer_id: int = -1, epoch: int = -1, sequence: int = -1

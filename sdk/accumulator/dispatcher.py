@@ -56,8 +56,7 @@ class Dispatcher:
                 shipments.append(Shipment(lane.topic.name, lane.queue, batches))
             if lane.waiting and lane.has_room():
                 head = lane.waiting[0]
-                if not head.lent:
-                    due = min(due, head.ready_at)
+                due = min(due, head.ready_at)
         accumulator.short_of_memory = False
         accumulator.due = due
         return shipments
@@ -117,7 +116,7 @@ class Dispatcher:
             lingered = batch.ready_at <= now + lead
             if batch is lane.open and (lingered or short):
                 self._accumulator.close(lane, LINGER if lingered else MEMORY)
-            if batch.ready_at > now or batch.lent:
+            if batch.ready_at > now:
                 break
             lane.in_flight.append(lane.waiting.popleft())
             batch.queue = lane.queue

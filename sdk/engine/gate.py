@@ -14,6 +14,9 @@ from ..clock import Clock
 from ..delivery import Delivery
 
 _BYTES_BETWEEN_YIELDS = 1 << 20
+# Then the sender compresses the batch itself: a signal handler that waits for that very batch may
+# have interrupted the thread that has it.
+_LONGEST_LOAN = 0.1
 
 
 class Gate:
@@ -82,7 +85,9 @@ class Gate:
             if batch is None:
                 return
             self.filled_since_drain += batch.cost
-            batch.lent = lent = self._should_compress(batch)
+            lent = self._should_compress(batch)
+            if lent:
+                batch.ready_at = self._clock.now() + _LONGEST_LOAN
         finally:
             self.lock.release()
         if lent:
@@ -117,7 +122,8 @@ class Gate:
             pass
         finally:
             with self.lock:
-                batch.lent = False
+                if not batch.attempts:
+                    batch.ready_at = -inf
                 if batch.compressed is not None and not batch.completion.done:
                     batch.cost += len(batch.compressed)
                     self.accumulator.budget.spend(len(batch.compressed))
