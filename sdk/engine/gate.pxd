@@ -21,7 +21,7 @@ cdef class Gate:
     cdef public bint accepting
     cdef public double sender_due
     cdef public long long filled_since_drain
-    cdef ProducerBatch _left_for_sender
+    cdef public ProducerBatch left_for_sender
 
     @cython.locals(topic=Topic)
     cpdef Delivery try_offer(self, Draft draft)

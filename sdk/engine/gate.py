@@ -37,7 +37,7 @@ class Gate:
         #: When the sender will next look of its own accord.
         self.sender_due = -inf
         self.filled_since_drain = 0
-        self._left_for_sender: ProducerBatch | None = None
+        self.left_for_sender: ProducerBatch | None = None
 
     def try_offer(self, draft: Draft) -> Delivery | None:
         """The common path. None leaves the record to admission.py."""
@@ -107,9 +107,9 @@ class Gate:
     def _should_compress(self, batch: ProducerBatch) -> bool:
         if batch.codec is None or batch.attempts or batch.completion.done:
             return False
-        earlier = self._left_for_sender
+        earlier = self.left_for_sender
         if earlier is None or earlier.compressed is not None or earlier.completion.done:
-            self._left_for_sender = batch
+            self.left_for_sender = batch
             return False
         # Compressed copies are charged too, and must not crowd records out during an outage.
         budget = self.accumulator.budget

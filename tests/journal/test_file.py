@@ -4,6 +4,7 @@ import os
 import random
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -12,7 +13,7 @@ from storage_local import open_store
 from storage_local.journal.format import BATCH_AT, find_entries, id_in
 from storage_local.journal.writer import Journal
 from storage_local.records.builder import encode_headers
-from tests.support.programs import run, stored
+from tests.support.programs import eventually, run, stored
 
 PAGE = 4096
 MOUNTS = ("unshare", "--mount", "--propagation", "private")
@@ -134,3 +135,11 @@ def test_a_full_disk_is_an_error_and_never_sigbus(tmp_path):
     done = run(mounts + FILL_THE_DISK, tmp_path, under=MOUNTS)
     assert done.returncode == 0, done.stderr
     assert "No space left on device" in done.stdout
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/maps"), reason="needs /proc")
+def test_a_closed_producer_keeps_none_of_it_mapped(tmp_path):
+    with Producer(tmp_path, compression_type="lz4") as producer:
+        for _ in range(100):
+            producer.send("t", bytes(20_000))
+    eventually(lambda: f"{tmp_path}/journal" not in Path("/proc/self/maps").read_text())
