@@ -9,7 +9,7 @@ cdef class Journal
 cdef class JournalSlot:
     cdef readonly BatchBuilder builder
     cdef Journal _journal
-    cdef object _size, _view, _marker, _progress, _sequence
+    cdef object _start, _size, _view, _marker, _progress, _sequence
     cdef bint _in_use
 
     cdef _occupy(self, bytes label, sequence, Py_ssize_t capacity, timestamp_ms)
@@ -20,14 +20,17 @@ cdef class JournalSlot:
 cdef class Journal:
     cdef readonly str path
     cdef object _id, _marker, _directory, _codec_id, _sequence, _view
-    cdef long long _limit, _cut, _lent, _in_use
+    cdef long long _limit, _lent, _in_use
     cdef int _lock_fd
+    cdef list _gaps
     cdef dict _free
     cdef bint _has_disowned
 
     @cython.locals(slot=JournalSlot, free=list)
     cpdef JournalSlot reserve(self, Py_ssize_t capacity, str topic, partition, timestamp_ms)
     cpdef release(self, JournalSlot slot)
+    @cython.locals(slot=JournalSlot)
+    cdef _join_gaps(self)
 
 
 @cython.locals(step=Py_ssize_t)

@@ -23,8 +23,9 @@ _KEEP_GIL = 0
 
 
 class JournalSlot:
-    def __init__(self, journal: "Journal", view: memoryview) -> None:
+    def __init__(self, journal: "Journal", start: int, view: memoryview) -> None:
         self._journal = journal
+        self._start = start
         self._size = len(view)
         self._view = view
         self._marker = view[:MARKER_SIZE]
@@ -71,8 +72,8 @@ class Journal:
         self.path = ""
         self._lock_fd = -1
         self._view = memoryview(b"")
-        #: Slots are cut from the file up to here.
-        self._cut = 0
+        #: The stretches that are no slot's, in order. The last may reach past the file's end.
+        self._gaps = [(0, limit)]
         self._free: dict[int, list[JournalSlot]] = {}
         self._lent = 0
         self._in_use = 0
@@ -130,22 +131,46 @@ class Journal:
         self._view = memoryview(b"")
 
     def _new_slot(self, size: int) -> JournalSlot | None:
-        if self._cut + size > len(self._view) and not self._lent:
-            self._cut = 0
-            self._free = {}
-        end = self._cut + size
-        if end > self._limit:
-            larger = [each for each, free in self._free.items() if free and each > size]
-            return self._free[min(larger)].pop() if larger else None
+        number = self._find_gap(size, self._limit if self._lent else len(self._view))
+        if number < 0:
+            self._join_gaps()
+            number = self._find_gap(size, self._limit)
+            if number < 0:
+                return None
+        start, gap_end = self._gaps[number]
+        end = start + size
         if end > len(self._view):
             try:
                 self._grow(end)
             except OSError as error:
                 error.filename = error.filename or self.path or self._directory
                 raise disk_error(error) from error
-        slot = JournalSlot(self, self._view[self._cut : end])
-        self._cut = end
-        return slot
+        self._gaps[number] = end, gap_end
+        return JournalSlot(self, start, self._view[start:end])
+
+    def _find_gap(self, size: int, before: int) -> int:
+        for number, (start, end) in enumerate(self._gaps):
+            if start + size <= min(end, before):
+                return number
+        return -1
+
+    def _join_gaps(self) -> None:
+        """Give up the free slots, so that their room can be cut to other sizes."""
+        free, self._free = self._free, {}
+        if not self._lent:
+            self._gaps = [(0, self._limit)]
+        elif free:
+            pieces = list(self._gaps)
+            for slots in free.values():
+                for slot in slots:
+                    pieces.append((slot._start, slot._start + slot._size))
+            joined: list[tuple[int, int]] = []
+            for start, end in sorted(pieces):
+                if joined and joined[-1][1] == start:
+                    start = joined.pop()[0]
+                if start < end:
+                    joined.append((start, end))
+            self._gaps = joined
 
     def _grow(self, least: int) -> None:
         while self._lock_fd < 0:

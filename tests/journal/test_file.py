@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from sdk import Producer
+from sdk import BufferFullError, Producer
 from storage_local import open_store
 from storage_local.journal.format import BATCH_AT, find_entries, id_in
 from storage_local.journal.writer import Journal
@@ -36,6 +36,35 @@ def test_it_grows_with_use_up_to_buffer_memory_and_a_clean_close_removes_it(tmp_
         assert 100_000 < journal_size(tmp_path) <= 400_000
     assert os.listdir(tmp_path / "journal") == []
     assert stored(tmp_path)[20:] == values
+
+
+def test_room_that_small_batches_have_left_takes_a_large_record(tmp_path):
+    with Producer(tmp_path, buffer_memory=1 << 20, when_full="raise", linger_ms=60_000) as producer:
+        producer.send("t", bytes(20_000)).result(30)
+        with open_store(tmp_path) as store, store.locked(), pytest.raises(BufferFullError):
+            while True:
+                producer.send("t", bytes(1000))
+        producer.flush()
+        producer.send("t", b"its open batch holds a slot")
+        producer.send("other", bytes(200_000))
+
+
+def test_slots_never_overlap_however_the_file_is_cut_and_joined(tmp_path):
+    chance, journal, lent = random.Random(0), Journal(str(tmp_path), 100_000, 0), {}
+    for number in range(3000):
+        value = b"%04d" % number * chance.choice([1, 200, chance.randrange(4000)])
+        if slot := journal.reserve(len(value) + 100, "t", 0, 0):
+            assert slot.builder.append(0, None, value, encode_headers([]))
+            lent[slot] = bytes(slot.builder.buffer[61 : slot.builder.size])
+        else:
+            assert len(lent) > 2
+            for slot in chance.sample(list(lent), len(lent) // 2):
+                journal.release(slot)
+                del lent[slot]
+            (file,) = tmp_path.glob("journal/*")
+            found = find_entries(file.read_bytes(), id_in(file.name))
+            assert sorted(entry.records for entry in found) == sorted(lent.values())
+    journal.close()
 
 
 def test_a_half_written_or_damaged_record_never_appears(tmp_path):
