@@ -10,6 +10,7 @@ from ..accumulator.parking import Parking
 from ..config.producer import Config
 from ..delivery import Delivery
 from ..errors import ProducerClosedError, ProducerError, WaitTimeoutError
+from ..mutex import Mutex
 from ..routing.table import RouteTable
 from ..transport.base import Transport
 from ..waiting import Wait, Wake, deadline_after
@@ -162,6 +163,7 @@ class Engine:
         """In a forked child: what was pending is the parent's, and the threads are gone."""
         self.was_open_at_fork = self.gate.accepting
         self.reporter.inherited = True
+        self.lock = Mutex()  # one of them may have held it, and metrics() still takes it
         self.gate.accepting = False
         self.transport.abandon()
 

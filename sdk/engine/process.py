@@ -5,7 +5,7 @@ import os
 import sys
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ..errors import UndeliveredError, WaitTimeoutError
 from ..waiting import block_on
@@ -18,13 +18,16 @@ _PATIENCE_WHEN_INTERRUPTED = 1.0
 _PATIENCE_AT_EXIT = 10.0
 
 _engines: dict["Engine", None] = {}
+_worker_exit: Any = None
 
 
 def register(engine: "Engine") -> None:
     _engines[engine] = None
-    multiprocessing = sys.modules.get("multiprocessing")
-    if multiprocessing is not None and multiprocessing.parent_process() is not None:
-        _close_at_worker_exit()
+    workers = sys.modules.get("multiprocessing.util")
+    if workers is not None:
+        _close_at_worker_exit(engine)
+        # A fork server's child imports the program first, and only then becomes a worker.
+        workers.register_after_fork(engine, _close_at_worker_exit)
 
 
 def unregister(engine: "Engine") -> None:
@@ -73,12 +76,14 @@ def _drain_while_it_flows(engine: "Engine") -> None:
         return
 
 
-def _close_at_worker_exit() -> None:
+def _close_at_worker_exit(_: "Engine") -> None:
     """A worker of `multiprocessing` ends with os._exit(), which skips atexit."""
+    from multiprocessing import parent_process
     from multiprocessing.util import Finalize
 
-    if len(_engines) == 1:
-        Finalize(None, _close_all, exitpriority=0)
+    global _worker_exit
+    if parent_process() is not None and not (_worker_exit and _worker_exit.still_active()):
+        _worker_exit = Finalize(None, _close_all, exitpriority=0)
 
 
 def _abandon_all() -> None:

@@ -149,16 +149,38 @@ def test_forks_under_load(tmp_path):
     assert list(numbers.values()) == [list(range(200))] * 8
 
 
-def test_a_multiprocessing_worker_drains_when_it_ends(tmp_path):
+@pytest.mark.parametrize("method", ["fork", "forkserver", "spawn"])
+def test_a_multiprocessing_worker_drains_when_it_ends(tmp_path, method):
+    (tmp_path / "program.py").write_text(
+        "import multiprocessing\n"
+        "from sdk import Producer\n"
+        f"producer = Producer({str(tmp_path / 'log')!r}, linger_ms=60_000, journal=False)\n"
+        "def work():\n"
+        "    producer.send('t', b'x')\n"
+        "if __name__ == '__main__':\n"
+        f"    multiprocessing.get_context({method!r}).Process(target=work).start()\n"
+    )
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    subprocess.run([sys.executable, tmp_path / "program.py"], env=environment, check=True)
+    assert stored(tmp_path / "log") == [b"x"]
+
+
+def test_a_child_never_waits_for_a_lock_that_its_parent_held(tmp_path):
     program = """
-        import multiprocessing
-        producer = Producer(path, linger_ms=60_000, journal=False)
-        worker = multiprocessing.get_context("fork").Process(target=producer.send, args=("t", b"x"))
-        worker.start()
-        worker.join()
+        import threading
+        producer = Producer(path)
+        holder = threading.Thread(target=producer._link.engine.lock.acquire)
+        holder.start()
+        holder.join()
+        if os.fork() == 0:
+            signal.alarm(20)
+            producer.close()
+            print(producer.metrics()["record-send-total"])
+        else:
+            os.wait()
+            os._exit(0)
     """
-    assert run(program, tmp_path).returncode == 0
-    assert stored(tmp_path) == [b"x"]
+    assert run(program, tmp_path).stdout == "0\n"
 
 
 def test_gunicorn_with_preload(tmp_path):
