@@ -9,7 +9,7 @@ from typing import Any
 from .callbacks import run_callback
 from .completion import Completion
 from .config.checks import wrong_type
-from .errors import DeliveryError, ProducerError, WaitTimeoutError
+from .errors import DeliveryError, InvalidTypeError, ProducerError, WaitTimeoutError
 from .receipt import Receipt
 from .waiting import Wait, Wake, block_on, deadline_after
 
@@ -26,6 +26,9 @@ class Delivery:
     """The outcome of one send(), with the methods of a `concurrent.futures.Future`."""
 
     __slots__ = ("_completion", "_index", "_seen", "_timestamp_ms")
+
+    def __init__(self) -> None:
+        raise InvalidTypeError("only send() makes a Delivery")
 
     def done(self) -> bool:
         """Whether the record has been stored or has failed."""

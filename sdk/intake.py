@@ -1,3 +1,4 @@
+# cython: nonecheck=True
 """The blocking send(). Its whole common path is compiled, from here down to the encoder."""
 
 from typing import Any

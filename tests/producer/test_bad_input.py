@@ -6,7 +6,14 @@ import sys
 
 import pytest
 
-from sdk import Producer, ProducerClosedError, ProducerError, RecordTooLargeError, TargetError
+from sdk import (
+    Delivery,
+    Producer,
+    ProducerClosedError,
+    ProducerError,
+    RecordTooLargeError,
+    TargetError,
+)
 from sdk.routing import Queue
 from storage_local.records.codecs import get_codec
 from tests.support.programs import run, stored
@@ -180,3 +187,14 @@ def test_a_closed_producer_refuses_records_and_tolerates_the_rest(tmp_path):
     producer.flush()
     producer.close()
     assert producer.metrics()["record-send-total"] == 1
+
+
+def test_half_made_objects_raise_where_compiled_code_would_crash():
+    class Careless(Producer):
+        def __init__(self):
+            pass
+
+    with pytest.raises(AttributeError):
+        Careless().send("t", b"x")
+    with pytest.raises(TypeError, match="only send"):
+        Delivery()
