@@ -110,6 +110,10 @@ class AsyncProducer(AsyncIntake):
         if self._link is not None:
             await wait_on(partial(self._link.engine.close, timeout=timeout, cancellable=True))
 
+    def check_topic(self, topic: str) -> None:
+        """Raise now what `send` would for a name that the target cannot have. Does no I/O."""
+        self._started_link().check_topic(topic)
+
     def metrics(self) -> dict[str, float]:
         """Totals and averages since the producer opened, under Kafka's names."""
         return self._started_link().live_engine().metrics()

@@ -94,6 +94,10 @@ class Producer(Intake):
         """
         block_on(partial(self._link.engine.close, timeout=timeout))
 
+    def check_topic(self, topic: str) -> None:
+        """Raise now what `send` would for a name that the target cannot have. Does no I/O."""
+        self._link.check_topic(topic)
+
     def metrics(self) -> dict[str, float]:
         """Totals and averages since the producer opened, under Kafka's names."""
         return self._link.live_engine().metrics()

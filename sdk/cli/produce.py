@@ -13,7 +13,7 @@ from attrs import frozen
 
 from ..config.build import OPTIONS
 from ..delays import delay_level
-from ..errors import InvalidValueError, RecordTooLargeError
+from ..errors import ProducerError, UndeliveredError
 from ..producer import Producer
 from .flag_types import DURATION
 from .keys import key_from_json
@@ -86,15 +86,20 @@ def produce(
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     bad_line = None
     started = time.perf_counter()
-    with (
-        progress_bar(total, wanted=not (quiet or typing)) as advance,
-        Producer(target, **options) as producer,
-    ):
-        producer._link.engine.transport.check_topic(topic)  # the first line may be long in coming
-        try:
-            _send_files(producer, envelope, paths, max_line, advance)
-        except BadLineError as error:
-            bad_line = error  # held until closing has shown that the earlier lines arrived
+    try:
+        with (
+            progress_bar(total, wanted=not (quiet or typing)) as advance,
+            Producer(target, **options) as producer,
+        ):
+            producer.check_topic(topic)  # the first line may be long in coming
+            try:
+                _send_files(producer, envelope, paths, max_line, advance)
+            except BadLineError as error:
+                bad_line = error  # held until closing has shown that the earlier lines arrived
+    except UndeliveredError as undelivered:
+        if bad_line:
+            raise click.ClickException(f"{bad_line}; before it, {undelivered}") from None
+        raise
     metrics = producer.metrics()
     sent, dropped = int(metrics["record-send-total"]), int(metrics["record-drop-total"])
     if bad_line:
@@ -124,22 +129,22 @@ class _Envelope:
         send, topic, key, key_field = self._sender(producer), self.topic, self.key, self.key_field
         headers, partition = self.headers, self.partition
         for number, line in enumerate(lines, first_number):
-            if key_field is not None:
-                if not line or line.isspace():
-                    continue
-                try:
-                    key = key_from_json(line, key_field)
-                except InvalidValueError as error:
-                    raise BadLineError(path, number, error) from None
             try:
+                if key_field is not None:
+                    if not line or line.isspace():
+                        continue
+                    key = key_from_json(line, key_field)
                 send(topic, line, key, headers, partition)
-            except RecordTooLargeError as error:
+            except ProducerError as error:
                 raise BadLineError(path, number, error) from None
 
     def _sender(self, producer: Producer) -> Callable[..., object]:
         def send_half(topic: str, line: bytes, key: Any, headers: Any, partition: Any) -> None:
             half = producer.send_half(topic, line, key, headers, partition, tag=self.tag)
-            click.echo(half.transaction_id)
+            try:
+                click.echo(half.transaction_id)
+            except BrokenPipeError:  # which would pass for success, with the input half sent
+                raise ProducerError("standard output closed before its id was printed") from None
 
         if self.half:
             return send_half

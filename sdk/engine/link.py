@@ -3,6 +3,7 @@
 import os
 import threading
 
+from ..config.checks import wrong_type
 from ..config.producer import Config
 from ..drafter import Drafter
 from ..transport.base import Transport
@@ -26,6 +27,11 @@ class Link:
                 if self.engine.was_open_at_fork:
                     self.engine = Engine(self._open_transport(), self._config)
         return self.engine
+
+    def check_topic(self, topic: str) -> None:
+        if not isinstance(topic, str):
+            raise wrong_type("topic", "a str", topic)
+        self.engine.transport.check_topic(topic)
 
     def close_unattended(self) -> None:
         self.engine.close_unattended()

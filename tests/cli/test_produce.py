@@ -10,6 +10,7 @@ from storage_local import open_store
 from storage_local.records.codecs import CODEC_NAMES
 from storage_local.records.header import CODEC_MASK
 from tests.support.command import forebay, on_a_terminal, started
+from tests.support.rocketmq_fake import FakeCluster
 
 
 @pytest.fixture
@@ -65,6 +66,29 @@ def test_a_bad_line_is_named_and_what_came_before_is_stored(tmp_path, data, bad,
     _, errors = forebay("produce", data, "t", tmp_path / "in", *flags, status=1)
     assert re.fullmatch(f"forebay: .*in:3: .*{complaint}.*; sent 1 record before it\n", errors)
     assert [record.key for record in stored(data)] == [b"1"]
+
+
+def test_a_line_that_the_target_refuses_is_named():
+    with FakeCluster() as cluster:
+        cluster.create_topic("t")
+        _, errors = forebay("produce", cluster.target, "t", stdin=b"a\n\nb\n", status=1)
+    assert re.fullmatch("forebay: <stdin>:2: .*empty body.*; sent 1 record before it\n", errors)
+
+
+def test_a_refused_line_and_the_loss_of_earlier_ones_are_both_told():
+    with FakeCluster(brokers=()) as cluster:
+        flags = "-X", "delivery.timeout.ms=500"
+        _, errors = forebay("produce", cluster.target, "t", *flags, stdin=b"a\n\n", status=1)
+    assert re.search("<stdin>:2: .*empty body.*; before it, 1 record was not delivered", errors)
+
+
+def test_half_messages_whose_ids_nobody_reads_are_no_success(data):
+    with started("produce", data, "t", "--half") as process:
+        process.stdout.close()
+        process.stdin.write(b"a\nb\n")
+        process.stdin.close()
+        assert process.wait(60) == 1
+        assert b"<stdin>:1: standard output closed" in process.stderr.read()
 
 
 @pytest.mark.parametrize(

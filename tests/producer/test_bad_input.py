@@ -198,3 +198,13 @@ def test_half_made_objects_raise_where_compiled_code_would_crash():
         Careless().send("t", b"x")
     with pytest.raises(TypeError, match="only send"):
         Delivery()
+
+
+def test_a_topic_can_be_checked_without_making_it(tmp_path):
+    with Producer(tmp_path) as producer:
+        producer.check_topic("fine")
+        with pytest.raises(ValueError, match=r"'\.\./x'"):
+            producer.check_topic("../x")
+        with pytest.raises(TypeError, match="topic must be a str"):
+            producer.check_topic(b"t")
+    assert not list(tmp_path.rglob("fine*"))
