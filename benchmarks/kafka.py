@@ -34,6 +34,8 @@ _PARTITIONS = 4  # as many as the mock gives a topic
 _PACED_SECONDS = 4
 # The slow clients get fewer records, so that every run takes about as long.
 _SHARE = {"aiokafka": 0.08, "kafka-python": 0.04}
+# Until the broker has compiled its hot code, its compiler takes one of the cores.
+_WARM_UP = ("Forebay", "confluent-kafka", "Forebay") * 4
 _JVM = ("-XX:+UseSerialGC", "-XX:-UsePerfData")
 _topic_numbers = itertools.count()
 
@@ -73,10 +75,12 @@ class Bench:
         if (stored := stored_count(self._address, job.topic)) != sent:
             raise RuntimeError(f"{client} sent {sent} records, but the broker has {stored}")
         if self._cluster:
-            self._cluster.admin().delete_topics([job.topic])
+            admin = self._cluster.admin()  # or the kernel would write it out during the next run
+            admin.delete_topics([job.topic])[job.topic].result()
         return figures | {
             "rate": records / figures["seconds"],
             "cpu_us": figures["cpu"] / records * 1e6,
+            "cores": (figures["cpu"] + broker_cpu) / figures["seconds"],
             "broker_us": broker_cpu / sent * 1e6,
         }
 
@@ -148,7 +152,8 @@ def _runs(bench: Bench, names: Iterable[str]) -> dict[str, int]:
 def report_throughput(title: str, bench: Bench, names: Iterable[str]) -> None:
     results = medians(bench.flat_out, _runs(bench, names))
     ours = results["Forebay"]
-    heading = [title, "records/s", "Forebay is", "client CPU, µs/record", "broker CPU, µs/record"]
+    heading = [title, "records/s", "Forebay is", "client CPU, µs/record"]
+    heading += ["broker CPU, µs/record", "cores busy"]
     rows = [
         [
             name,
@@ -156,10 +161,11 @@ def report_throughput(title: str, bench: Bench, names: Iterable[str]) -> None:
             f"{ours['rate'] / figures['rate']:.1f}x",
             f"{figures['cpu_us']:.2f}",
             f"{figures['broker_us']:.2f}",
+            "" if name == JAVA else f"{figures['cores']:.1f} of {os.cpu_count()}",
         ]
         for name, figures in results.items()
     ]
-    columns = 5 if ours["broker_us"] else 4
+    columns = 6 if ours["broker_us"] else 4
     print_table(heading[:columns], [row[:columns] for row in rows])
 
 
@@ -199,7 +205,7 @@ def main() -> None:
             KafkaCluster(Path(directory), 1, settings, heap="1g", jvm_options=_JVM) as cluster,
         ):
             bench = Bench(arguments, cluster.address, cluster)
-            for client in ("Forebay", "confluent-kafka") * 2:  # the broker compiles its hot code
+            for client in _WARM_UP:
                 bench.flat_out(client)
             if "broker" in arguments.parts:
                 report_throughput("Apache Kafka", bench, names)
