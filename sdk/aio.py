@@ -28,6 +28,7 @@ from .errors import ProducerClosedError, UndeliveredError
 from .routing.queue import Selector
 from .transactions import HalfMessage, new_half, store_half
 from .transport.targets import Target, transport_opener
+from .waiting import deadline_after
 
 # How long a cancelled `async with` still waits for its records. The sender then goes on alone.
 _PATIENCE_WHEN_CANCELLED = 0.5
@@ -98,8 +99,12 @@ class AsyncProducer(AsyncIntake):
 
     async def wait_forwarded(self, timeout: float | None = None) -> None:
         """Wait until Kafka has all that is in the `spool`, as `Producer.wait_forwarded` does."""
-        await checkpoint()
-        await wait_on(partial(self._started_link().engine.wait_forwarded, timeout=timeout))
+        deadline = deadline_after(timeout)
+        link = await self._live_link()
+        await self.flush(timeout)
+        wait = link.engine.transport.await_forwarding(deadline)
+        while (seconds := await run_sync(next, wait, None)) is not None:  # each step reads files
+            await anyio.sleep(seconds)
 
     async def close(self, timeout: float | None = None) -> None:
         """Refuse new records, flush, and let go of the target, as `Producer.close` does.

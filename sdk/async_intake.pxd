@@ -12,5 +12,6 @@ cdef class AsyncIntake:
     cdef bint _started
     cdef readonly double _turn_ends
     cdef public int _careful_sends
+    cdef int _quick_sends
 
     cpdef bint _turn_is_over(self) except -1

@@ -15,8 +15,9 @@ NOT_STARTED = "the producer has not been started: use `async with`, or `await pr
 # Sends keep the event loop for this many seconds at most, before other tasks get their turn.
 _TURN = 0.001
 # Asking whether the task is cancelled costs more than a send. So only the first sends of a turn
-# ask, and a tight loop finds out when its turn ends.
+# ask, and none if the turn before was a tight loop, which finds out when its turn ends.
 _CAREFUL_SENDS = 8
+_SENDS_OF_A_TIGHT_TURN = 100
 
 
 class AsyncIntake:
@@ -24,7 +25,7 @@ class AsyncIntake:
         self._started = False
         self._real_clock = Clock()
         self._turn_ends = 0.0
-        self._careful_sends = 0
+        self._careful_sends = self._quick_sends = 0
 
     async def send(
         self,
@@ -52,6 +53,7 @@ class AsyncIntake:
         if not (self._careful_sends or self._turn_is_over()):
             delivery = self._gate.try_offer(draft)
             if delivery is not None:
+                self._quick_sends += 1
                 return delivery
         return await self._send_slowly(draft)
 
@@ -65,7 +67,8 @@ class AsyncIntake:
 
     def _begin_turn(self) -> None:
         self._turn_ends = self._real_clock.now() + _TURN
-        self._careful_sends = _CAREFUL_SENDS
+        self._careful_sends = _CAREFUL_SENDS if self._quick_sends < _SENDS_OF_A_TIGHT_TURN else 0
+        self._quick_sends = 0
 
     def _end_turn(self) -> None:
         self._turn_ends = 0.0

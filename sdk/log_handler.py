@@ -1,9 +1,9 @@
 """A logging handler that never waits for its target. What it cannot hand over, it counts."""
 
 import logging
+import threading
 from contextlib import suppress
 from functools import partial
-from threading import get_ident
 from typing import TYPE_CHECKING, Any
 
 from attrs import evolve
@@ -23,6 +23,10 @@ if TYPE_CHECKING:
 
 _OWN_LOGGER = "forebay"
 _SECONDS_TO_FLUSH = 5.0
+
+
+class _ThisThread(threading.local):
+    is_sending = False
 
 
 class LogHandler(logging.Handler):
@@ -54,7 +58,7 @@ class LogHandler(logging.Handler):
         #: Log records that were never handed to the producer, as when its buffer was full.
         self.dropped = 0
         self._drops_reported = 0
-        self._sending_threads: set[int] = set()
+        self._thread = _ThisThread()
         self._link: Link | None = None
         self._producer: Any = None
         self._open_own: partial[Producer] | None = None
@@ -137,11 +141,11 @@ class LogHandler(logging.Handler):
         )
 
     def _send(self, value: bytes, timestamp_ms: int) -> bool:
-        thread = get_ident()
-        if thread in self._sending_threads:  # a selector, a finalizer or a signal handler logs
+        thread = self._thread
+        if thread.is_sending:  # a selector, a finalizer or a signal handler logs
             return False
         try:
-            self._sending_threads.add(thread)
+            thread.is_sending = True
             link = self._link or self._connect()
             if link is None:
                 return False
@@ -153,7 +157,7 @@ class LogHandler(logging.Handler):
                 gate.help_sender()
             return True
         finally:
-            self._sending_threads.discard(thread)
+            thread.is_sending = False
 
 
 def _show_if_nobody_else_does(record: logging.LogRecord) -> None:

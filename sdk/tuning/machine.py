@@ -14,7 +14,7 @@ from storage_local.records.codecs import get_codec
 
 from ..producer import Producer
 
-_LINGER_MS = 1
+_LINGER_MS = 5  # long enough for the processor to go idle, as it will between real batches
 _LARGE = 128 << 10
 _SENDS = 500
 
@@ -43,8 +43,8 @@ def measure_machine(lines: Sequence[bytes], codecs: Sequence[str]) -> Machine:
         tempfile.TemporaryDirectory(prefix="forebay-tune-") as directory,
         Producer(directory, linger_ms=_LINGER_MS, batch_size=2 * _LARGE) as producer,
     ):
-        small = [_beyond_linger(producer, b"x") for _ in range(41)]
-        large = [_beyond_linger(producer, bytes(_LARGE)) for _ in range(15)]
+        small = [_beyond_linger(producer, b"x") for _ in range(31)]
+        large = [_beyond_linger(producer, bytes(_LARGE)) for _ in range(7)]
         sends = min(_SENDS, 1 + _LARGE // (len(typical) + 1))
         send = _least_time(partial(producer.send, "probe", typical), sends)
     compression = {name: _time_codec(name, lines) for name in codecs if name != "none"}
