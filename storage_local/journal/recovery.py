@@ -24,16 +24,29 @@ if TYPE_CHECKING:
 
 
 def finish_orphans(store: "Store") -> int:
-    """Append what dead writers had accepted, oldest journal first. Return how many records."""
+    """Append what dead writers had accepted, oldest journal first. Return how many records.
+
+    A partition that fails holds up no other. Its error is raised last, and its journals stay.
+    """
     finished = 0
+    stuck: dict[tuple[str, int], StoreError] = {}
     for path, journal_id in _journals(store):
         with _opened(path) as fd:
             if fd is None or not _is_orphan(fd):
                 continue
             with store.locked():
                 if os.fstat(fd).st_nlink:  # or a sibling finished it while we waited
-                    finished += _finish(store, fd, journal_id)
-                    os.unlink(path)
+                    partitions = _by_partition(fd, journal_id)
+                    for place, entries in partitions.items():
+                        try:
+                            if place not in stuck:  # or newer records would overtake older ones
+                                finished += _finish(store, journal_id, entries)
+                        except StoreError as error:
+                            stuck[place] = error
+                    if stuck.keys().isdisjoint(partitions):
+                        os.unlink(path)
+    if stuck:
+        raise max(stuck.values(), key=lambda error: error.retriable)  # writers wait for such a one
     return finished
 
 
@@ -43,10 +56,9 @@ def count_waiting(store: "StoreReader") -> dict[tuple[str, int], int]:
     for path, journal_id in _journals(store):
         with _opened(path) as fd:
             if fd is not None and _is_orphan(fd):
-                for entries in _unstored(store, fd, journal_id):
-                    place = _place(entries[0])
-                    count = sum(_count(entry.records) for entry in entries)
-                    waiting[place] = waiting.get(place, 0) + count
+                for place, entries in _by_partition(fd, journal_id).items():
+                    for entry in _unstored(store, journal_id, entries):
+                        waiting[place] = waiting.get(place, 0) + _count(entry.records)
     return waiting
 
 
@@ -63,25 +75,24 @@ def first_offset_needed(store: "StoreReader", topic: str, partition: int) -> int
     return min(offsets, default=None)
 
 
-def _finish(store: "Store", fd: int, journal_id: int) -> int:
-    finished = 0
-    for entries in _unstored(store, fd, journal_id):
-        batches = [_seal(entry, journal_id) for entry in entries]
+def _finish(store: "Store", journal_id: int, entries: Sequence[Entry]) -> int:
+    if unstored := _unstored(store, journal_id, entries):
+        batches = [_seal(entry, journal_id) for entry in unstored]
         (result,) = store.append_many([(*_place(entries[0]), batches)])
         if isinstance(result, StoreError):
             raise result
-        finished += sum(_count(entry.records) for entry in entries)
-    return finished
+    return sum(_count(entry.records) for entry in unstored)
 
 
-def _unstored(store: "StoreReader", fd: int, journal_id: int) -> Iterator[list[Entry]]:
-    """Each partition's entries that are not in the log, in order."""
+def _by_partition(fd: int, journal_id: int) -> dict[tuple[str, int], list[Entry]]:
     ordered = sorted(_entries(fd, journal_id), key=lambda entry: (_place(entry), entry.sequence))
-    for _, group in groupby(ordered, _place):
-        entries = list(group)
-        stored = _stored_at(store, journal_id, entries)
-        if unstored := [e for e in entries if stamp(journal_id, e.sequence) not in stored]:
-            yield unstored
+    return {place: list(entries) for place, entries in groupby(ordered, _place)}
+
+
+def _unstored(store: "StoreReader", journal_id: int, entries: Sequence[Entry]) -> list[Entry]:
+    """Those among one partition's entries that are not in the log."""
+    stored = _stored_at(store, journal_id, entries)
+    return [entry for entry in entries if stamp(journal_id, entry.sequence) not in stored]
 
 
 def _stored_at(

@@ -158,6 +158,24 @@ def test_what_close_left_in_the_journal_stays_when_its_last_attempt_fails(path):
     assert stored(path) == [b"kept"]
 
 
+def test_a_damaged_topic_holds_up_no_other_topics_orphans(path):
+    def work():
+        producer = Producer(path, linger_ms=60_000)
+        producer.send("damaged", b"waits")
+        producer.send("t", b"old")
+        die()
+
+    assert was_killed(fork(work))
+    (settings,) = path.rglob("damaged.json")
+    sound = settings.read_bytes()
+    settings.write_text("junk")
+    with Producer(path) as producer:
+        producer.send("t", b"new")
+    settings.write_bytes(sound)
+    Producer(path).close()
+    assert (stored(path), stored(path, "damaged")) == ([b"old", b"new"], [b"waits"])
+
+
 def test_retention_keeps_the_proof_that_a_journaled_batch_was_stored(path):
     append_many = Store.append_many
 
