@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from .topic import Topic
 
 _AGE = attrgetter("created", "serial")
+# After a failure. Or each retry of a long outage would seal and submit the whole buffer again.
+_WINDOW_IN_TROUBLE = 16
 
 
 class Lane:
@@ -34,7 +36,8 @@ class Lane:
 
     def has_room(self) -> bool:
         """Whether one more batch may be in flight."""
-        return len(self.in_flight) < self.window and not self.returned
+        window = self.window if self.trouble is None else min(self.window, _WINDOW_IN_TROUBLE)
+        return len(self.in_flight) < window and not self.returned
 
     def rejoin(self) -> None:
         if self.returned and not self.in_flight:

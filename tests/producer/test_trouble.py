@@ -18,6 +18,7 @@ from sdk import (
     UndeliveredError,
     WaitTimeoutError,
 )
+from sdk.transport.base import Limits
 from sdk.waiting import block_on
 from tests.support.programs import eventually
 
@@ -225,3 +226,17 @@ def test_a_topic_that_was_refused_is_asked_for_again_by_the_next_record(target):
         block_on(producer._link.engine.settle)
         target.has_route = True
         assert producer.send("t", b"allowed").result(30).offset == 0
+
+
+def test_an_outage_is_probed_with_a_few_batches_and_not_the_whole_buffer(target):
+    target.limits = Limits(in_flight_per_queue=1 << 30)  # as a directory has
+    with connect(target, batching=False, retry_backoff_max_ms=1) as producer:
+        target.is_up, submit, sizes = False, target.submit, []
+        for number in range(1000):
+            producer.send("t", b"%d" % number)
+        eventually(lambda: producer.metrics()["record-retry-total"])
+        target.submit = lambda shipments: (sizes.append(len(shipments[0][2])), submit(shipments))
+        eventually(lambda: len(sizes) > 10)
+        assert max(sizes) <= 16
+        target.is_up = True
+    assert target.logs[0][1:] == [b"%d" % number for number in range(1000)]
