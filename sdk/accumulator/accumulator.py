@@ -104,19 +104,23 @@ class Accumulator:
             raise TargetError(f"the journal cannot take the record: {error}") from error
         if slot is None:
             return None
-        completion = Completion(self.reporter, draft.topic)
-        batch = ProducerBatch(lane, slot, completion, self._codec, capacity + BATCH_OVERHEAD)
-        delivery = batch.append(draft)
-        self._serial += 1
-        batch.serial = self._serial
-        batch.created = now
-        batch.ready_at = now + self.linger
-        self.due = min(self.due, batch.ready_at)
-        self.oldest = min(self.oldest, now)
-        self.budget.spend(batch.cost)
+        try:
+            completion = Completion(self.reporter, draft.topic)
+            batch = ProducerBatch(lane, slot, completion, self._codec, capacity + BATCH_OVERHEAD)
+            delivery = batch.append(draft)
+            self._serial += 1
+            batch.serial = self._serial
+            batch.created = now
+            batch.ready_at = now + self.linger
+            self.due = min(self.due, batch.ready_at)
+            self.oldest = min(self.oldest, now)
+            self.budget.spend(batch.cost)
+        except BaseException:  # interpreted, Ctrl-C can strike at any call
+            self._buffers.release(slot)  # or the next writer would store the record, out of order
+            raise
         self.active[lane] = None
-        lane.waiting.append(batch)
         lane.open = batch
+        lane.waiting.append(batch)
         if batch.builder.size >= min(capacity, self.batch_size):
             self.close(lane, FULL)
         return delivery

@@ -56,4 +56,5 @@ class Budget:
             self.line.remove(claim)
         claim.size = 0
         claim.granted = False
-        self.refund(set_aside)  # even of nothing: a smaller claim may now be at the front
+        self.available += set_aside
+        self.refund(0)  # even if none was set aside: a smaller claim may now be at the front

@@ -125,6 +125,7 @@ class Gate:
                 if not batch.attempts:
                     batch.ready_at = -inf
                 if batch.compressed is not None and not batch.completion.done:
-                    batch.cost += len(batch.compressed)
-                    self.accumulator.budget.spend(len(batch.compressed))
+                    size = len(batch.compressed)
+                    self.accumulator.budget.spend(size)
+                    batch.cost += size
             self.wake_sender()

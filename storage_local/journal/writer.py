@@ -204,6 +204,8 @@ class Journal:
                 return
         except BaseException:
             self.abandon()
+            with suppress(OSError):
+                os.unlink(path)
             raise
         self.abandon()
 

@@ -1,8 +1,11 @@
 """A record outlives its process once send() has returned."""
 
+import itertools
 import os
 import signal
+import sys
 import threading
+from contextlib import suppress
 
 import pytest
 
@@ -174,6 +177,25 @@ def test_a_damaged_topic_holds_up_no_other_topics_orphans(path):
     settings.write_bytes(sound)
     Producer(path).close()
     assert (stored(path), stored(path, "damaged")) == ([b"old", b"new"], [b"waits"])
+
+
+def test_ctrl_c_at_any_call_in_send_leaves_no_record_to_be_replayed(tmp_path):
+    def interrupt(_, event, __):
+        if event in ("call", "c_return") and next(calls) == chosen:
+            raise KeyboardInterrupt
+
+    with Producer(tmp_path, batch_size=100) as producer:
+        producer.send("t", b"first").result(30)
+        for chosen in range(150):
+            calls = itertools.count()
+            with suppress(KeyboardInterrupt):
+                sys.setprofile(interrupt)
+                producer.send("t", b"%d" % chosen)
+                sys.setprofile(None)
+            producer.flush(30)
+    assert producer.metrics()["buffer-available-bytes"] == 32 << 20
+    with open_store(tmp_path) as store:
+        assert store.finish_journals() == 0
 
 
 def test_retention_keeps_the_proof_that_a_journaled_batch_was_stored(path):
