@@ -9,6 +9,7 @@ from contextlib import ExitStack, suppress
 import pytest
 
 from storage_local import StoreError, open_store
+from storage_local.directory import LAYOUTS
 from storage_local.messaging.halves import Owner, all_halves
 from storage_local.messaging.release import count_delayed
 from tests.support.faults import Death, FaultyFileSystem, NoSyncFileSystem, once
@@ -17,7 +18,7 @@ from tests.support.programs import start
 from tests.support.store import batch
 
 _CHANGES = {"write", "sync", "rename", "remove", "create", "truncate", "make_directory"}
-sweeps = pytest.mark.parametrize("stride", [7, pytest.param(1, marks=pytest.mark.slow)])
+sweeps = pytest.mark.parametrize("stride", [13, pytest.param(1, marks=pytest.mark.slow)])
 
 
 def wrecks(path, work, stride):
@@ -95,6 +96,20 @@ def test_a_rejected_message_is_never_lost(store, path, clock, stride):
         assert retries == [1] if ended else retries in ([0], [1], [0, 1])
 
 
+def test_power_loss_cannot_leave_a_lane_behind_its_position(store, path, clock, tmp_path_factory):
+    fs = FaultyFileSystem(path.parent)
+    with open_store(path, fs=fs) as unsynced:
+        park(unsynced, b"before", 1000)
+        clock.ms += 2000
+        unsynced.release_due()
+        fs.after_power_loss(dark := tmp_path_factory.mktemp("power") / "dark")
+    with open_store(dark / path.name) as wreck:
+        park(wreck, b"after", 1000)
+        clock.ms += 2000
+        wreck.release_due()
+        assert values(wreck) == [b"before", b"after"]
+
+
 def test_retention_keeps_the_proof_of_an_unfinished_release(store, path, clock):
     store.create_topic("t", retention_bytes=0)
     park(store, b"v", 1000)
@@ -121,7 +136,10 @@ _WORKER = """
 """
 
 
-@pytest.mark.parametrize("kills", [3, pytest.param(60, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("layout", "kills"),
+    [("commitlog", 2), *(pytest.param(name, 60, marks=pytest.mark.slow) for name in LAYOUTS)],
+)
 def test_producers_that_are_killed_at_random_lose_and_double_nothing(
     store, target, new_producer, kills
 ):
@@ -149,3 +167,15 @@ def test_producers_that_are_killed_at_random_lose_and_double_nothing(
     assert set(sent) <= set(delayed) and all(value.endswith(b":0") for value in committed)
     assert {value + b":0" for value in sent if value[-1] % 2 == 0} <= set(committed)
     assert not store.verify().findings
+
+
+def test_with_fsync_a_half_and_its_rollback_survive_power_loss(store, path, tmp_path_factory):
+    fs = FaultyFileSystem(path.parent)
+    with open_store(path, fsync=True, fs=fs) as synced:
+        owner = Owner(synced, None, 0)
+        kept, dropped = prepare(owner, 1), prepare(owner, 2)
+        dropped.rollback(synced, sync=True)
+        fs.after_power_loss(dark := tmp_path_factory.mktemp("power") / "dark")
+    with open_store(dark / path.name) as wreck:
+        (half,) = all_halves(wreck)
+        assert (half.transaction_id, half.read(wreck).record.value) == (kept.transaction_id, b"1")

@@ -5,7 +5,7 @@ import threading
 import anyio
 import pytest
 
-from sdk import AsyncProducer, DeliveryError, Message, ProducerError
+from sdk import AsyncProducer, DeliveryError, Message, Producer, ProducerError
 from sdk.transport.deferred import halves
 from storage_local.fs import FileSystem
 from tests.support.messaging import values
@@ -159,3 +159,13 @@ def test_the_async_producer_keeps_the_disk_off_its_loop(target, store, monkeypat
     assert anyio.run(main).topic == "t"
     assert values(store) == [b"kept"]
     assert threads and threading.current_thread() not in threads
+
+
+@pytest.mark.parametrize("spooled", [False, True])
+def test_kafka_refuses_delays_and_halves_by_name(fake, tmp_path, spooled):
+    options = {"spool": tmp_path / "spool", "num_partitions": 1} if spooled else {}
+    with Producer(fake.target, **options) as producer:
+        with pytest.raises(ProducerError, match="does not support delay_ms"):
+            producer.send("t", b"v", delay_ms=10)
+        with pytest.raises(ProducerError, match="does not support a transactional"):
+            producer.send_half("t", b"v")
