@@ -28,7 +28,8 @@ from .store import expect
 _IMAGES = Path(__file__).parents[1] / "docs/images"
 _QUEUE_COUNTS = (1, 64, 256, 4096)
 _RECORDS_PER_FLUSH = 8192
-_SECONDS_OF_FLUSHES = 0.6
+# Flush this often, so that closing weighs little, but for at least and at most this long.
+_FLUSHES, _LEAST_SECONDS, _MOST_SECONDS = 16, 0.25, 1.5
 _EPOCH_MS = 1_700_000_000_000
 _SEEK_QUEUES = 4
 
@@ -127,7 +128,7 @@ def rate_over_queues(layout: str, values: list[bytes], count: int, fsync: bool) 
         with Producer(path, fsync=fsync) as producer:
             _deal(producer, records)
             rounds, start = 0, perf_counter()
-            while perf_counter() - start < _SECONDS_OF_FLUSHES:
+            while perf_counter() - start < (_MOST_SECONDS if rounds < _FLUSHES else _LEAST_SECONDS):
                 _deal(producer, records)
                 rounds += 1
         seconds = perf_counter() - start

@@ -44,7 +44,7 @@ def _queues(figure: Any, results: Results) -> None:
         for name in LAYOUTS:
             rates = [rates[name] for rates in cases.values()]
             axes.plot(list(cases), rates, "o-", color=_COLORS[name], label=name)
-        axes.set(title=f"fsync={fsync}", xlabel="queues", yscale="log")
+        axes.set(title=f"fsync={fsync}", xlabel="queues", yscale="log", xmargin=0.08)
         axes.yaxis.set_major_formatter(lambda rate, _: _short(rate))
         axes.grid(axis="y", alpha=0.3)
     figure.axes[0].set_ylabel("records a second")

@@ -17,14 +17,14 @@ from ..errors import DamageError
 from ..fs import FileSystem
 
 #: A key's hash, the partition, the position of the batch's entry, and the record's timestamp.
-Key = tuple[int, int, int, int]
+#: Keys stay packed: bytes sort faster than tuples, and cost the garbage collector nothing.
+KEY = struct.Struct(">Iiqq")
 
 _MAGIC = b"\xfbIDX"
 _CHECKED = struct.Struct(">4sI")  # magic, CRC of the fields
 _FIELDS = struct.Struct(">qqqIqqI")
 _HEAD_SIZE = _CHECKED.size + _FIELDS.size
 _SLOT = struct.Struct(">III")  # its first key, how many it has, and their CRC
-_KEY = struct.Struct(">Iiqq")
 _KEYS_PER_SLOT = 16
 
 
@@ -62,40 +62,42 @@ class IndexFile:
         self.header = Header(*_FIELDS.unpack(fields))
         self._keys_at = _HEAD_SIZE + self.header.slot_count * _SLOT.size
 
-    def find(self, key_hash: int) -> list[Key]:
-        keys = self._slot(key_hash * self.header.slot_count >> 32)
-        return [key for key in keys if key[0] == key_hash]
+    def find(self, key_hash: int) -> list[bytes]:
+        """The keys in that hash's slot."""
+        return self._slot(key_hash * self.header.slot_count >> 32)
 
-    def all(self) -> Iterator[Key]:
+    def all(self) -> Iterator[bytes]:
         for number in range(self.header.slot_count):
             yield from self._slot(number)
 
-    def _slot(self, number: int) -> Iterator[Key]:
+    def _slot(self, number: int) -> list[bytes]:
         at = _HEAD_SIZE + number * _SLOT.size
         with suppress(struct.error):
             first, count, crc = _SLOT.unpack(self._fs.read(self.path, at, _SLOT.size, True))
-            size = min(count, self.header.key_count) * _KEY.size
-            data = self._fs.read(self.path, self._keys_at + first * _KEY.size, size, True)
+            size = min(count, self.header.key_count) * KEY.size
+            data = self._fs.read(self.path, self._keys_at + first * KEY.size, size, True)
             if crc == crc32c(data, self._crc ^ number):
-                return _KEY.iter_unpack(data)
+                return [data[n : n + KEY.size] for n in range(0, len(data), KEY.size)]
         raise DamageError(self.path, at, "the key index has a bad slot")
 
 
 def write_index_file(
-    fs: FileSystem, directory: str, start: int, end: int, last: tuple[int, int], keys: list[Key]
+    fs: FileSystem, directory: str, start: int, end: int, last: tuple[int, int], keys: list[bytes]
 ) -> IndexFile:
     keys.sort()
-    times = [key[3] for key in keys]
+    table = memoryview(b"".join(keys))
+    times = [timestamp for _, _, _, timestamp in KEY.iter_unpack(table)]
     header = Header(start, end, *last, min(times, default=0), max(times, default=-1), len(keys))
     fields = _FIELDS.pack(*header)
     crc = crc32c(fields)
-    table = memoryview(b"".join([_KEY.pack(*key) for key in keys]))
     slots = bytearray()
     first = 0
     for number in range(header.slot_count):
         next_hash = -(-(number + 1 << 32) // header.slot_count)
-        following = bisect_left(keys, (next_hash,), first)
-        slot_crc = crc32c(table[first * _KEY.size : following * _KEY.size], crc ^ number)
+        following = (
+            len(keys) if next_hash >> 32 else bisect_left(keys, next_hash.to_bytes(4), first)
+        )
+        slot_crc = crc32c(table[first * KEY.size : following * KEY.size], crc ^ number)
         slots += _SLOT.pack(first, following - first, slot_crc)
         first = following
     path = f"{directory}/{start:020}-{end:020}"

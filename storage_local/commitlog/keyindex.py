@@ -14,7 +14,7 @@ from crc32c import crc32c
 from ..errors import CodecError, DamageError, DiskError
 from ..layout import Finding
 from .entry import BATCH, Entry
-from .indexfile import IndexFile, Key, topic_seed, write_index_file
+from .indexfile import KEY, IndexFile, topic_seed, write_index_file
 from .log import Bad, Log
 
 DIRECTORY = "index"
@@ -39,6 +39,7 @@ class KeyIndex:
         None lies before `first_position()`, which is asked only to spare reading the log.
         """
         wanted = crc32c(key, topic_seed(topic))
+        prefix = wanted.to_bytes(4)
         found: set[tuple[int, int]] = set()
         stretches = self._stretches()
         earlier: list[IndexFile] = []
@@ -49,7 +50,7 @@ class KeyIndex:
             if file.gone and file.limit:
                 position = file.limit
                 continue
-            keys: list[Key] = []
+            keys: list[bytes] = []
             if stretches and stretches[-1][0] <= position:
                 *_, stretch_end, path = stretches.pop()
                 try:
@@ -68,7 +69,8 @@ class KeyIndex:
                     position = max(position, first)
                     continue
                 position, keys = self._read(topic, position, limit, earlier)
-            found.update(key[1:3] for key in keys if key[0] == wanted and key[3] in times)
+            matches = (KEY.unpack(key) for key in keys if key.startswith(prefix))
+            found.update((partition, at) for _, partition, at, time in matches if time in times)
         return found
 
     def findings(self) -> Iterator[Finding]:
@@ -103,10 +105,10 @@ class KeyIndex:
 
     def _read(
         self, topic: str, start: int, limit: int, earlier: list[IndexFile]
-    ) -> tuple[int, list[Key]]:
+    ) -> tuple[int, list[bytes]]:
         """The keys of one file's worth of log, and where they end."""
         is_saved = limit - start >= _LEAST_BYTES and self._can_write()
-        keys: list[Key] = []
+        keys: list[bytes] = []
         last: Entry | None = None
         position = limit
         for found in self._log.walk(start):
@@ -134,7 +136,7 @@ class KeyIndex:
                 self._save(start, last, keys, earlier)
         return position, keys
 
-    def _save(self, start: int, last: Entry, keys: list[Key], earlier: list[IndexFile]) -> None:
+    def _save(self, start: int, last: Entry, keys: list[bytes], earlier: list[IndexFile]) -> None:
         """Take in the files just before that are no longer, so that there are never many."""
         merged, keys = [], keys.copy()
         while earlier and (header := earlier[-1].header).end == start:
@@ -160,10 +162,10 @@ class KeyIndex:
             self._fs.remove(path)
 
 
-def _keys_of(entry: Entry) -> set[Key]:
+def _keys_of(entry: Entry) -> set[bytes]:
     seed, partition, position = topic_seed(entry.topic), entry.partition, entry.position
     return {
-        (crc32c(record.key, seed), partition, position, record.timestamp_ms)
+        KEY.pack(crc32c(record.key, seed), partition, position, record.timestamp_ms)
         for record in entry.stored().records()
         if record.key is not None
     }
