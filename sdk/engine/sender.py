@@ -7,6 +7,7 @@ from math import inf
 from sys import getswitchinterval
 from typing import TYPE_CHECKING
 
+from ..aside import SENDER, log_aside
 from ..clock import Clock
 from ..errors import DeliveryError, ProducerError
 from ..transport.base import Delivered, Event, Failed, Routed, RouteFailed
@@ -36,7 +37,7 @@ class Sender:
 
     def start(self) -> None:
         # Daemons, because the interpreter joins other threads before it runs our exit handler.
-        threading.Thread(target=self._run, name="forebay-sender", daemon=True).start()
+        threading.Thread(target=self._run, name=SENDER, daemon=True).start()
         threading.Thread(target=self._watch, name="forebay-watchdog", daemon=True).start()
 
     def when_quiet(self) -> Flag:
@@ -145,7 +146,7 @@ class Sender:
         self._last_retry = now
         if now >= self._next_warning:
             self._next_warning = now + _SECONDS_BETWEEN_WARNINGS
-            _log.warning("still retrying: %s", reason)
+            log_aside(logging.WARNING, "still retrying: %s", reason)
 
     def _routed(self, event: Routed) -> None:
         engine = self._engine

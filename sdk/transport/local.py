@@ -13,6 +13,7 @@ from storage_local.records.codecs import get_codec
 from storage_local.topics import DELAY_PREFIX, RETRY_PREFIX, SETTINGS, check_topic_name
 
 from ..accumulator.batch import ProducerBatch
+from ..aside import log_aside
 from ..config.producer import Config
 from ..errors import InvalidValueError, TargetError
 from ..message import Delay, Half, Message
@@ -21,8 +22,6 @@ from ..routing.queue import Queue
 from .base import Delivered, Event, Failed, Limits, Routed, RouteFailed, Shipment, Transport
 from .deferred.delays import Delays
 from .deferred.halves import Halves
-
-_log = logging.getLogger("forebay")
 
 _BROKER = "local"
 _SECONDS_BETWEEN_ORPHAN_CHECKS = 2.0
@@ -158,11 +157,11 @@ class LocalTransport(Transport):
         self._next_orphan_check = monotonic() + _SECONDS_BETWEEN_ORPHAN_CHECKS
         try:
             if count := self.store.finish_journals():
-                _log.info("stored %d records from a dead writer's journal", count)
+                log_aside(logging.INFO, "stored %d records from a dead writer's journal", count)
             self._orphan_trouble = None
         except StoreError as error:
             if str(error) != str(self._orphan_trouble):
-                _log.warning("cannot finish a dead writer's journal yet: %s", error)
+                log_aside(logging.WARNING, "cannot finish a dead writer's journal yet: %s", error)
             self._orphan_trouble = error
         self._delays.look_for_work()
         self._halves.look_for_work()
@@ -177,4 +176,4 @@ class LocalTransport(Transport):
         try:
             self.store.apply_retention()
         except StoreError as error:
-            _log.warning("cannot apply retention: %s", error)
+            log_aside(logging.WARNING, "cannot apply retention: %s", error)

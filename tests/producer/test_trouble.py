@@ -1,5 +1,6 @@
 """A target that is down, stalled or refusing. Timeouts are checked only from below."""
 
+import logging
 import random
 import threading
 import time
@@ -240,3 +241,20 @@ def test_an_outage_is_probed_with_a_few_batches_and_not_the_whole_buffer(target)
         assert max(sizes) <= 16
         target.is_up = True
     assert target.logs[0][1:] == [b"%d" % number for number in range(1000)]
+
+
+def test_a_hand_written_log_handler_that_waits_for_room_does_not_stop_the_sender(target):
+    class Sending(logging.Handler):
+        def emit(self, record):
+            target.is_up = True
+            producer.send("t", record.getMessage())
+
+    logger, handler = logging.getLogger("forebay"), Sending()
+    with connect(target, max_block_ms=20_000, **SMALL) as producer:
+        target.is_up = False
+        fill(producer)
+        logger.addHandler(handler)
+        try:
+            eventually(lambda: target.logs[0][-1].startswith(b"still retrying"))
+        finally:
+            logger.removeHandler(handler)

@@ -14,6 +14,7 @@ from concurrent.futures import Future
 from math import inf
 from queue import SimpleQueue
 
+from ...aside import log_aside
 from ...errors import DeliveryError, Outcome, ProducerClosedError
 from ...message import Message
 from ..network.channel import Broken
@@ -46,10 +47,10 @@ class _Notice(Call):
     def answered(self, reply: Command | None) -> None:
         if reply and reply.code != Code.SUCCESS:
             what = "a heartbeat" if self._request[0] == Ask.HEARTBEAT else "a check-back's answer"
-            _log.warning("a RocketMQ broker refused %s: %s", what, reply.explain())
+            log_aside(logging.WARNING, "a RocketMQ broker refused %s: %s", what, reply.explain())
 
     def failed(self, error: Broken, sent: bool) -> None:
-        _log.debug("a RocketMQ broker %s", error)
+        log_aside(logging.DEBUG, "a RocketMQ broker %s", error)
 
 
 class _Ending(Call):

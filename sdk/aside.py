@@ -1,0 +1,26 @@
+"""Logging from the sender, which must never wait on a user's handler.
+
+A hand-written handler may send each line through the producer. When the buffer is full, it then
+waits for the sender with its lock held, and the sender would wait for that lock.
+"""
+
+import logging
+import threading
+from contextlib import suppress
+
+SENDER = "forebay-sender"
+
+_log = logging.getLogger("forebay")
+_PATIENCE = 0.05
+
+
+def log_aside(level: int, message: str, *arguments: object) -> None:
+    """For rare messages only: on the sender, each one costs a thread."""
+    if threading.current_thread().name != SENDER:
+        _log.log(level, message, *arguments)
+    elif _log.isEnabledFor(level):
+        line = (level, message, *arguments)
+        thread = threading.Thread(target=_log.log, args=line, name="forebay-log", daemon=True)
+        with suppress(RuntimeError):  # no thread can start, as while the interpreter ends
+            thread.start()
+            thread.join(_PATIENCE)
