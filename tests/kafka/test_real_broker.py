@@ -1,5 +1,5 @@
 import random
-import time
+import threading
 from pathlib import Path
 
 import pytest
@@ -124,11 +124,10 @@ def test_a_quota_slows_the_producer_and_costs_no_record(kafka):
         "--alter",
         *quota,
     )
-    start = time.monotonic()
     with Producer(kafka.target, client_id="slow", retries=0, batch_size=100_000) as producer:
         for _ in range(1400):  # the broker averages over ten seconds
             producer.send(topic, bytes(1000))
-    assert time.monotonic() - start > 1
+    assert producer.metrics()["produce-throttle-time-max"] > 0
     assert len(values(kafka, topic)) == 1400
 
 
@@ -149,13 +148,12 @@ def test_killing_the_leader_under_load_loses_doubles_and_reorders_nothing(tmp_pa
 
             send_some().result(120)
             leader = cluster.leaders(topic)[0]
-            for _ in range(3):
+            killer = threading.Timer(0.05, cluster.kill, [leader])
+            killer.start()
+            while killer.is_alive():
                 send_some()
-            in_flight = send_some()
-            cluster.kill(leader)
-            assert not in_flight.done()
-            for _ in range(5):
-                send_some()
+            send_some()
+        assert producer.metrics()["record-retry-total"] > 0
         assert cluster.leaders(topic)[0] != leader
         for partition in range(3):
             assert values(cluster, topic, partition) == numbered(count)

@@ -53,7 +53,7 @@ def _pack(layout, *values):
 
 
 def _string(text):
-    return _pack("h", len(text)) + text.encode()
+    return _pack("h", len(text.encode())) + text.encode()
 
 
 def _array(items):

@@ -21,6 +21,7 @@ from .wire import Reader, malformed
 class Client:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
+        self.longest_throttle_ms = 0
         self._brokers = Brokers(settings, self._connection_failed)
         self.cluster = Cluster(self._brokers, settings)
         self.wake = self._brokers.poller.wake
@@ -141,6 +142,7 @@ class _Produce:
         if reply is None:
             return [protocol.UNKNOWN_OFFSET] * len(self.batches)
         results, throttle_ms = protocol.read_produce(reply, version)
+        self._client.longest_throttle_ms = max(self._client.longest_throttle_ms, throttle_ms)
         if throttle_ms > 0 and version >= protocol.CLIENT_THROTTLES_FROM:
             self._connection.throttle(throttle_ms / 1000, now)
         try:

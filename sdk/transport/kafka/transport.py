@@ -61,6 +61,9 @@ class KafkaTransport(Transport):
     def abandon(self) -> None:
         self._client.close()
 
+    def metrics(self) -> dict[str, float]:
+        return {"produce-throttle-time-max": self._client.longest_throttle_ms}
+
     def check_topic(self, topic: str) -> None:
         check_topic_name(topic)
 
