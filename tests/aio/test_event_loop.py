@@ -98,6 +98,19 @@ async def test_the_loop_runs_during_every_wait_for_a_stalled_disk(tmp_path, disk
         assert len(list(store.read("t", 0))) == 4
 
 
+async def test_sends_never_grow_the_journal_on_the_loop(tmp_path, monkeypatch):
+    def pwrite(*arguments):
+        writers.add(threading.current_thread())
+        return real_pwrite(*arguments)
+
+    writers, real_pwrite = set(), os.pwrite
+    monkeypatch.setattr(os, "pwrite", pwrite)
+    async with AsyncProducer(tmp_path, buffer_memory=1 << 20) as producer:
+        for _ in range(1000):
+            await producer.send("t", BIG)
+    assert writers and threading.current_thread() not in writers
+
+
 async def test_a_tight_send_loop_lets_other_tasks_run_and_can_be_cancelled(frozen):
     async def send_for_ever():
         while True:
