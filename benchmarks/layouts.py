@@ -148,7 +148,9 @@ def queues(lines: list[bytes], _: int, runs: int) -> Results:
     rows = []
     for fsync, count in itertools.product((False, True), _QUEUE_COUNTS):
         contenders = {n: partial(rate_over_queues, n, values, count, fsync) for n in LAYOUTS}
-        rates = results[f"{count}/{fsync}"] = interleaved_medians(contenders, runs)
+        is_long = fsync and count > 1000  # one run already averages thousands of syncs
+        rates = interleaved_medians(contenders, 1 if is_long else runs)
+        results[f"{count}/{fsync}"] = rates
         ratio = rates["commitlog"] / rates["partitioned"]
         rows.append((f"{count:,}", fsync, *(f"{rates[n]:,.0f}" for n in LAYOUTS), f"{ratio:.2f}x"))
     print_table(("Queues", "fsync", *(f"{n}, records/s" for n in LAYOUTS), "Ratio"), rows)
