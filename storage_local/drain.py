@@ -21,7 +21,6 @@ Failure = tuple[int, int]
 Summary = tuple[int, int, int]
 
 OPENING, WRITING, SYNCING = range(3)
-STAMP_SIZE = 16
 
 _IOV_MAX = 1024
 _BASE_OFFSET = struct.Struct(">q")
@@ -78,13 +77,13 @@ def read_file(path: str, position: int, size: int, recent: bool = False) -> byte
         os.close(fd)
 
 
-def try_lock(fd: int) -> bytes | None:
-    """Lock a file and return its first bytes, or return None if it is locked already."""
+def try_lock(fd: int) -> bool:
+    """Lock a file, unless it is locked already."""
     try:
         fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
-        return None
-    return os.pread(fd, STAMP_SIZE, 0)
+        return False
+    return True
 
 
 def unlock(fd: int) -> None:

@@ -13,7 +13,7 @@ from posix.fcntl cimport open as open_file
 from posix.stat cimport stat, struct_stat
 from posix.types cimport off_t
 from posix.uio cimport iovec, preadv, pwritev
-from posix.unistd cimport close, fdatasync, lseek, pread
+from posix.unistd cimport close, fdatasync, lseek
 
 import os
 from collections.abc import Sequence
@@ -42,7 +42,6 @@ cdef enum:
     _OPENING = 0
     _WRITING = 1
     _SYNCING = 2
-    _STAMP_SIZE = 16
     _HEADER_SIZE = 61
     _IOV_MAX = 1024
 
@@ -51,7 +50,6 @@ Failure = tuple[int, int]
 Summary = tuple[int, int, int]
 
 OPENING, WRITING, SYNCING = _OPENING, _WRITING, _SYNCING
-STAMP_SIZE = _STAMP_SIZE
 
 cdef struct Job:
     const char *path
@@ -164,15 +162,11 @@ cdef object _os_error(int number, path):
 
 
 def try_lock(int fd):
-    cdef char stamp[_STAMP_SIZE]
-    if flock(fd, LOCK_EX | LOCK_NB):
-        if errno == EAGAIN:
-            return None
+    if not flock(fd, LOCK_EX | LOCK_NB):
+        return True
+    if errno != EAGAIN:
         PyErr_SetFromErrno(OSError)
-    cdef ssize_t size = pread(fd, stamp, _STAMP_SIZE, 0)
-    if size < 0:
-        PyErr_SetFromErrno(OSError)
-    return stamp[:size]
+    return False
 
 
 def unlock(int fd):

@@ -1,10 +1,11 @@
 """The file seam. Every file operation of the store is a method of one replaceable object.
 
-Files are named by path and closed again at once, so the store's only lasting descriptor is its
-lock, however many partitions there are. Nothing is written through a symbolic link.
+Files are named by path and closed again at once, so the store's only lasting descriptors are its
+lock's, however many partitions there are. Nothing is written through a symbolic link.
 """
 
 import fcntl
+import mmap
 import os
 import stat
 from collections.abc import Iterator, Sequence
@@ -28,9 +29,15 @@ class FileSystem:
     def open_lock(self, path: str) -> int:
         return os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
 
-    def wait_for_lock(self, fd: int) -> bytes:
+    def wait_for_lock(self, fd: int) -> None:
         fcntl.flock(fd, fcntl.LOCK_EX)
-        return os.pread(fd, drain.STAMP_SIZE, 0)
+
+    def read_stamp(self, fd: int, size: int) -> bytes:
+        return os.pread(fd, size, 0)
+
+    def map_stamp(self, fd: int, size: int) -> mmap.mmap:
+        """The mapping has a descriptor of its own, which shares the lock."""
+        return mmap.mmap(fd, size, prot=mmap.PROT_READ)
 
     def stamp_lock(self, fd: int, stamp: bytes) -> None:
         os.pwrite(fd, stamp, 0)

@@ -8,12 +8,13 @@ The second half changes when more than appends happened, and everything cached m
 import os
 import threading
 from collections.abc import Callable
+from contextlib import suppress
+from mmap import mmap
 
-from .drain import STAMP_SIZE
 from .fs import FileSystem
 
 LOCK_FILE = "forebay.lock"
-_HALF = STAMP_SIZE // 2
+_HALF = 8
 
 
 class WriterLock:
@@ -27,6 +28,7 @@ class WriterLock:
         self.threads = threading.RLock()  # guards the fields below
         self._depth = 0
         self._fd = -1
+        self._mapped: mmap | None = None  # shows the stamp without a system call
         self._stamp: bytes | None = None
         self._reopen = False
 
@@ -70,6 +72,9 @@ class WriterLock:
     def abandon(self) -> None:
         """In a forked child. It shares the parent's lock, so unlocking would free that too."""
         fd, self._fd = self._fd, -1
+        mapped, self._mapped = self._mapped, None
+        if mapped is not None:
+            mapped.close()
         if fd >= 0:
             os.close(fd)
 
@@ -78,14 +83,22 @@ class WriterLock:
     def _lock_file(self) -> None:
         if self._fd < 0:
             self._fd = self._fs.open_lock(self._path)
-        found = self._fs.try_lock(self._fd)
-        if found is None:
-            found = self._fs.wait_for_lock(self._fd)
-        if found != self._stamp:
-            stamp = self._name + found[_HALF:].ljust(_HALF, b"\0")
-            self._fs.stamp_lock(self._fd, stamp)
-            self._on_change(stamp == self._stamp)
-            self._stamp = stamp
+        if not self._fs.try_lock(self._fd):
+            self._fs.wait_for_lock(self._fd)
+        if self._mapped is None or self._mapped[:] != self._stamp:
+            self._take_over()
+
+    def _take_over(self) -> None:
+        found = self._mapped[:] if self._mapped else self._fs.read_stamp(self._fd, 2 * _HALF)
+        if found == self._stamp:
+            return
+        stamp = self._name + found[_HALF:].ljust(_HALF, b"\0")
+        self._fs.stamp_lock(self._fd, stamp)
+        self._on_change(stamp == self._stamp)
+        self._stamp = stamp
+        if self._mapped is None:
+            with suppress(OSError, ValueError):  # reading it each time is only slower
+                self._mapped = self._fs.map_stamp(self._fd, len(stamp))
 
     def _close_file(self) -> None:
         self._stamp = None
