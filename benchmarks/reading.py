@@ -18,7 +18,7 @@ from storage_local.records.header import HEADER_SIZE, write_header
 
 from .harness import argument_parser, interleaved_medians, print_table, repeated, sample_lines
 
-# Codec, batch size, and whether each record has a key and a header.
+# Codec, batch size (0 for one record), and whether each record has a key and a header.
 CASES = [
     ("none", 16 << 10, False),
     ("none", 256 << 10, False),
@@ -29,6 +29,8 @@ CASES = [
     ("snappy", 256 << 10, False),
     ("gzip", 256 << 10, False),
     ("none", 1 << 10, False),
+    ("lz4", 1 << 10, False),
+    ("none", 0, False),
 ]
 
 
@@ -42,6 +44,8 @@ def batches(lines: Sequence[bytes], codec_name: str, size: int, keyed: bool) -> 
             0, b"key-%d" % (done % 1000) if keyed else None, lines[done], headers
         ):
             done += 1
+            if not size:
+                break
         batch = bytearray(HEADER_SIZE) + codec.compress(builder.buffer[HEADER_SIZE : builder.size])
         write_header(batch, codec.id, builder.record_count, 0, 0)
         yield batch
@@ -92,14 +96,14 @@ def main() -> None:
     for codec, size, keyed in CASES:
         with tempfile.TemporaryDirectory() as directory:
             with open_store(directory) as store:
-                for batch in batches(lines, codec, size, keyed):
-                    store.append("logs", 0, batch)
+                store.append_many([("logs", 0, list(batches(lines, codec, size, keyed)))])
             contenders = {
                 read.__name__: partial(seconds, read, Path(directory), value_bytes)
                 for read in (read_with_forebay, read_with_aiokafka)
             }
             ours, theirs = interleaved_medians(contenders, arguments.runs).values()
-        case = f"{codec}, {size >> 10} KiB" + (", key and header" if keyed else "")
+        case = f"{codec}, {size >> 10} KiB" if size else f"{codec}, one record"
+        case += ", key and header" if keyed else ""
         rates = (f"{len(lines) / taken / 1e6:.2f}" for taken in (ours, theirs))
         rows.append([case, *rates, f"{theirs / ours:.2f}x"])
     print_table(["Batches", "store.read, M records/s", "aiokafka, M records/s", "Ratio"], rows)

@@ -22,7 +22,7 @@ from .segment import Framing
 
 # The CRC leaves out the leader epoch. Clients write -1 or 0 and brokers count up from 0, so this
 # range shows any change to one byte of a -1.
-_EPOCHS = range(-1, 0xFFFFFF)
+EPOCHS = range(-1, 0xFFFFFF)
 _OUTSIDE_CRC = struct.Struct(">qiib")  # base offset, length, leader epoch, magic
 _MOST_OFFSETS = 2**31 - 1
 
@@ -45,7 +45,7 @@ class BatchFraming(Framing[BatchHeader]):
     def check(self, head: BatchHeader, entry: memoryview) -> None:
         if checksum(entry) != head.crc:
             check_batch(entry)  # words the error
-        if head.leader_epoch not in _EPOCHS:
+        if head.leader_epoch not in EPOCHS:
             raise InvalidBatchError(f"bad leader epoch: {head.leader_epoch}")
         if head.last_offset_delta < 0:
             raise InvalidBatchError(f"bad last offset delta: {head.last_offset_delta}")
@@ -72,7 +72,7 @@ def mended(data: bytes, offset: int) -> bytearray | None:
     if len(data) < HEADER_SIZE:
         return None
     epoch = _OUTSIDE_CRC.unpack_from(data)[2]
-    fields = 0, len(data) - LENGTH_END, epoch if epoch in _EPOCHS else -1, MAGIC
+    fields = 0, len(data) - LENGTH_END, epoch if epoch in EPOCHS else -1, MAGIC
     try:
         batch = check_new_batch(_OUTSIDE_CRC.pack(*fields) + data[_OUTSIDE_CRC.size :])
     except InvalidBatchError:

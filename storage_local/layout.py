@@ -12,9 +12,9 @@ from typing import ClassVar, NamedTuple
 
 from attrs import Factory, define, frozen
 
-from .errors import CodecError, DamageError, InvalidBatchError, StoreError
+from .errors import CodecError, DamageError, StoreError
 from .fs import FileSystem
-from .records.decoder import decode_body
+from .records.decoder import decode_stored
 from .records.header import CODEC_MASK, BatchHeader
 from .records.record import Record
 from .records.tags import Tags
@@ -35,14 +35,11 @@ class StoredBatch(NamedTuple):
 
     def records(self, from_offset: int = 0, control: bool = False) -> list[Record]:
         """Transaction markers are left out unless `control` is set."""
-        try:
-            return decode_body(self.header, self.data, from_offset, control)
-        except InvalidBatchError as error:
-            raise DamageError(self.path, self.position, str(error)) from None
+        return decode_stored(self, from_offset, control)
 
     def tagged(self, tags: Tags, from_offset: int = 0) -> list[Record]:
         """The records that pass a tag filter."""
-        records = self.records(from_offset)
+        records = decode_stored(self, from_offset)
         return records if tags is None else [record for record in records if record.tag in tags]
 
 

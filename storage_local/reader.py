@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import wraps
-from itertools import chain
+from itertools import chain, repeat
 from pathlib import Path
 from typing import ParamSpec, TypeVar
 
@@ -12,6 +12,7 @@ from .directory import DEFAULT_LAYOUT, layout_class, read_marker
 from .errors import InvalidArgumentError, StoreError, UnknownTopicError, disk_error
 from .journal import recovery
 from .layout import Cursor, Layout, Site, StoredBatch
+from .records.decoder import decode_stored
 from .records.record import Record
 from .records.tags import parse_tags
 from .topics import INT64_MAX, MAX_PARTITIONS, Catalog, Topic, check_number, check_topic_name
@@ -93,6 +94,8 @@ class StoreReader:
             with suppress(UnknownTopicError):  # raised below, unless we are to wait for it
                 offset = max(offset, replay_offset(self, topic, partition, since_ms))
         batches = self._batches(topic, partition, offset, follow, tags)
+        if wanted is None:  # no interpreted step for each batch, since batches may be tiny
+            return chain.from_iterable(map(decode_stored, batches, repeat(offset)))
         return chain.from_iterable(batch.tagged(wanted, offset) for batch in batches)
 
     def read_batches(

@@ -16,6 +16,7 @@ from .fs import FileSystem
 from .records.header import Bytes
 
 Head = TypeVar("Head")
+Entry = TypeVar("Entry")
 #: The start and end of a range of a file, and what goes in its place.
 Edit = tuple[int, int, list[Bytes]]
 
@@ -43,36 +44,47 @@ class Framing(ABC, Generic[Head]):
         """Raise InvalidBatchError unless the checksum is right."""
 
 
-class Scan(Generic[Head]):
+class Stepper(ABC, Generic[Entry]):
     """Reads sound entries from `position` on, and stops at the first that is not."""
 
-    def __init__(self, fs: FileSystem, path: str, framing: Framing[Head], position: int = 0):
+    def __init__(self, fs: FileSystem, path: str, position: int) -> None:
         self.fs = fs
         self.path = path
-        self.framing = framing
         #: Where the next entry starts.
         self.position = position
         #: Why the last `step` gave nothing; None at the file's end.
         self.problem: str | None = None
         self._read_size = _FIRST_READ
 
-    def __iter__(self) -> Iterator[tuple[int, Head, memoryview]]:
+    def __iter__(self) -> Iterator[Entry]:
         while entries := self.step():
             yield from entries
 
-    def step(self) -> list[tuple[int, Head, memoryview]]:
-        """The position, head and bytes of each of the next few entries."""
-        entries, needed = self._parse(self.fs.read(self.path, self.position, self._read_size))
-        if not entries and needed and self.position + needed <= (self.fs.size(self.path) or 0):
-            entries, _ = self._parse(self.fs.read(self.path, self.position, needed))
+    def step(self) -> list[Entry]:
+        """The next few entries."""
+        start = self.position
+        entries, needed = self._parse(self.fs.read(self.path, start, self._read_size))
+        if not entries and needed and start + needed <= (self.fs.size(self.path) or 0):
+            entries, _ = self._parse(self.fs.read(self.path, start, needed))
         if entries:
             self._read_size = min(2 * self._read_size, _LARGEST_READ)
-            if len(entries[-1][2]) > _LARGEST_READ // 2:
+            if self.position - start > len(entries) * _LARGEST_READ // 2:
                 self._read_size = _FIRST_READ  # large entries are read one by one, exactly
         return entries
 
-    def _parse(self, data: bytes) -> tuple[list[tuple[int, Head, memoryview]], int]:
+    @abstractmethod
+    def _parse(self, data: bytes) -> tuple[list[Entry], int]:
         """The whole entries in `data`, and the size of one that goes on beyond it."""
+
+
+class Scan(Stepper[tuple[int, Head, memoryview]]):
+    """Gives the position, head and bytes of each entry."""
+
+    def __init__(self, fs: FileSystem, path: str, framing: Framing[Head], position: int = 0):
+        super().__init__(fs, path, position)
+        self.framing = framing
+
+    def _parse(self, data: bytes) -> tuple[list[tuple[int, Head, memoryview]], int]:
         framing, view = self.framing, memoryview(data)
         entries = []
         at = needed = 0

@@ -17,9 +17,10 @@ from ..records.header import (
     BatchHeader,
     read_header,
 )
-from ..segment import Scan, next_sound, pieces
+from ..segment import CUT_SHORT, Stepper, next_sound, pieces
 from ..topics import INT64_MAX
 from .index import INT32_MAX, NO_TIMESTAMP, OFFSET_ENTRY, TIME_ENTRY, IndexFile
+from .scanning import sound_batches
 
 _OLD_HEAD = struct.Struct(">8xiIB")  # length, a CRC-32 of the rest, magic
 _OLD_SMALLEST = 14
@@ -56,8 +57,7 @@ class Segment:
         place: Place | None = start
         while place:
             run = Run(self, place)
-            while batches := run.step():
-                yield from batches
+            yield from run
             if not run.problem:
                 return
             place = self.resume_after(run.place)
@@ -157,31 +157,37 @@ class Segment:
                 raise DamageError(self.log, position, problem)
 
 
-class Run:
+class Run(Stepper[StoredBatch]):
     """Reads sound batches whose offsets follow on, and stops at the first that is not one."""
 
     def __init__(self, segment: Segment, place: Place) -> None:
+        super().__init__(segment.fs, segment.log, place.position)
         self.segment = segment
-        self.problem: str | None = None
         self._offset = place.offset
-        self._scan = Scan(segment.fs, segment.log, BATCHES, place.position)
+        self._gaps_until = -1 if segment.dense else segment.base + INT32_MAX
 
     @property
     def place(self) -> Place:
-        return Place(self._scan.position, self._offset)
+        return Place(self.position, self._offset)
 
-    def step(self) -> list[StoredBatch]:
-        segment, batches = self.segment, []
-        entries = self._scan.step()
-        self.problem = self._scan.problem
-        for position, header, data in entries:
-            offset = header.base_offset
-            if offset != self._offset and (
-                segment.dense or not self._offset < offset <= segment.base + INT32_MAX
-            ):
+    def _parse(self, data: bytes) -> tuple[list[StoredBatch], int]:
+        start = self.position
+        batches = sound_batches(data, self.path, start, self._offset, self._gaps_until)
+        if batches:
+            last = batches[-1]
+            self.position = last.position + len(last.data)
+            self._offset = last.header.last_offset + 1
+            self.problem = None
+            return batches, 0
+        self.problem = CUT_SHORT if data else None
+        if len(data) >= HEADER_SIZE:
+            try:
+                header, size = BATCHES.head(data, 0)
+                if size > len(data):
+                    return [], size
+                BATCHES.check(header, memoryview(data)[:size])
+                offset = header.base_offset
                 self.problem = f"bad base offset: {offset}, where {self._offset} should follow"
-                self._scan.position = position
-                break
-            self._offset = offset + header.last_offset_delta + 1
-            batches.append(StoredBatch(header, data, segment.log, position))
-        return batches
+            except InvalidBatchError as error:
+                self.problem = str(error)
+        return [], 0

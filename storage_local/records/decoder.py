@@ -7,7 +7,7 @@ a count or size that they claim. The CRC is the caller's to check: see `header.c
 from bisect import bisect_left
 from operator import attrgetter
 
-from ..errors import InvalidBatchError
+from ..errors import DamageError, InvalidBatchError
 from .codecs import codec_for_id
 from .header import (
     CODEC_MASK,
@@ -20,8 +20,6 @@ from .header import (
 )
 from .parsing import parse_records
 from .record import Record
-
-__all__ = ["Record", "decode_batch", "decode_body", "decode_records"]
 
 _SMALLEST_RECORD = 7
 # A header takes two bytes before compression and some seventy as objects, so a few kilobytes of
@@ -40,25 +38,37 @@ def decode_batch(batch: Bytes, from_offset: int = 0, control: bool = False) -> l
         raise InvalidBatchError(
             f"bad length: the header says {header.size} bytes, but there are {len(batch)}"
         )
-    return decode_body(header, batch, from_offset, control)
+    return _decode_body(header, memoryview(batch), from_offset, control)
 
 
-def decode_body(header: BatchHeader, batch: Bytes, from_offset: int, control: bool) -> list[Record]:
-    """`decode_batch` for a caller that has the header, and has checked the length against it."""
+def decode_stored(
+    batch: tuple[BatchHeader, memoryview, str, int], from_offset: int = 0, control: bool = False
+) -> list[Record]:
+    """The records of a StoredBatch. If they do not decode, that is damage to its file."""
+    try:
+        return _decode_body(batch[0], batch[1], from_offset, control)
+    except InvalidBatchError as error:
+        raise DamageError(batch[2], batch[3], str(error)) from None
+
+
+def _decode_body(
+    header: BatchHeader, batch: memoryview, from_offset: int, control: bool
+) -> list[Record]:
     attributes, base_offset = header.attributes, header.base_offset
     if attributes & CONTROL and not control:
         return []
-    data: Bytes = memoryview(batch)[HEADER_SIZE:]
+    data: Bytes = batch
+    start = HEADER_SIZE  # slicing would cost more than decoding a small batch
     # The cleaner's empty batches have no frame at all.
-    if (codec_id := attributes & CODEC_MASK) and data:
-        data = codec_for_id(codec_id).decompress(data)
+    if attributes & CODEC_MASK and len(batch) > start:
+        data, start = codec_for_id(attributes & CODEC_MASK).decompress(batch[start:]), 0
     records = decode_records(
-        data, header.record_count, base_offset, header.base_timestamp, len(batch)
+        data, header.record_count, base_offset, header.base_timestamp, len(batch), start
     )
-    if records and records[-1].offset > base_offset + header.last_offset_delta:
+    last = records[-1] if records else None
+    if last is not None and last.offset - base_offset > header.last_offset_delta:
         raise InvalidBatchError(
-            f"bad records: offset {records[-1].offset} is past the batch's last, "
-            f"{header.last_offset}"
+            f"bad records: offset {last.offset} is past the batch's last, {header.last_offset}"
         )
     if attributes & LOG_APPEND_TIME:
         for record in records:
@@ -69,13 +79,19 @@ def decode_body(header: BatchHeader, batch: Bytes, from_offset: int, control: bo
 
 
 def decode_records(
-    data: Bytes, count: int, base_offset: int, base_timestamp: int, stored_size: int = 0
+    data: Bytes,
+    count: int,
+    base_offset: int,
+    base_timestamp: int,
+    stored_size: int = 0,
+    start: int = 0,
 ) -> list[Record]:
-    """Decode the `count` uncompressed records that fill `data`, once `stored_size` bytes long."""
-    if not 0 <= count <= len(data) // _SMALLEST_RECORD:
-        raise InvalidBatchError(f"bad records: {len(data)} bytes cannot hold {count} records")
-    max_headers = max(_MAX_HEADERS, _MAX_HEADERS_PER_STORED_BYTE * (stored_size or len(data)))
+    """Decode the `count` uncompressed records in `data[start:]`, once `stored_size` bytes long."""
+    size = len(data) - start
+    if not 0 <= count <= size // _SMALLEST_RECORD:
+        raise InvalidBatchError(f"bad records: {size} bytes cannot hold {count} records")
+    max_headers = max(_MAX_HEADERS, _MAX_HEADERS_PER_STORED_BYTE * (stored_size or size))
     try:
-        return parse_records(data, count, base_offset, base_timestamp, max_headers)
+        return parse_records(data, count, base_offset, base_timestamp, max_headers, start)
     except ValueError as error:
         raise InvalidBatchError(f"bad records: {error}") from None

@@ -11,10 +11,10 @@ _INT64 = range(-(2**63), 2**63)
 
 
 def parse_records(
-    data: Bytes, count: int, base_offset: int, base_timestamp: int, max_headers: int
+    data: Bytes, count: int, base_offset: int, base_timestamp: int, max_headers: int, start: int = 0
 ) -> list[Record]:
-    """Parse exactly `count` records that fill `data`, or raise ValueError."""
-    cursor = _Cursor(bytes(data), max_headers)
+    """Parse exactly `count` records that fill `data` from `start`, or raise ValueError."""
+    cursor = _Cursor(bytes(data[start:]), max_headers)
     records = []
     for _ in range(count):
         records.append(cursor.record(base_offset, base_timestamp))

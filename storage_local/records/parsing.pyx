@@ -24,8 +24,9 @@ cdef struct Cursor:
     int64_t headers_left
 
 
-def parse_records(
-    data, Py_ssize_t count, int64_t base_offset, int64_t base_timestamp, int64_t max_headers
+cpdef list parse_records(
+    data, Py_ssize_t count, int64_t base_offset, int64_t base_timestamp, int64_t max_headers,
+    size_t start=0,
 ):
     cdef Py_buffer view
     cdef Cursor cursor
@@ -34,8 +35,8 @@ def parse_records(
     cdef Record record = None
     PyObject_GetBuffer(data, &view, PyBUF_SIMPLE)
     try:
-        cursor.position = <const uint8_t*>view.buf
-        cursor.data_end = cursor.position + view.len
+        cursor.position = <const uint8_t*>view.buf + min(start, <size_t>view.len)
+        cursor.data_end = <const uint8_t*>view.buf + view.len
         cursor.offset_delta = -1
         cursor.headers_left = max_headers
         for _ in range(count):

@@ -6,8 +6,9 @@ import pytest
 from storage_local.errors import InvalidBatchError
 from storage_local.records import parsing
 from storage_local.records.codecs import CODEC_NAMES, get_codec
-from storage_local.records.decoder import Record, decode_batch
+from storage_local.records.decoder import decode_batch
 from storage_local.records.header import CONTROL, LOG_APPEND_TIME, check_batch
+from storage_local.records.record import Record
 from storage_local.records.tags import TAG_HEADER
 from tests.support.records import NOW, encode_batch, encode_records, mutated, random_records, wrap
 from tests.support.twins import each_twin, needs_compiled, python_twin

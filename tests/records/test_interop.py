@@ -8,8 +8,9 @@ from kafka.record.legacy_records import LegacyRecordBatchBuilder
 
 from storage_local.errors import InvalidBatchError
 from storage_local.records.codecs import CODEC_NAMES
-from storage_local.records.decoder import Record, decode_batch
+from storage_local.records.decoder import decode_batch
 from storage_local.records.header import check_batch
+from storage_local.records.record import Record
 from tests.support.records import NOW, encode_batch, random_records
 
 

@@ -1,4 +1,4 @@
-"""The compiled drain and its Python twin."""
+"""The compiled drain and scan, and their Python twins."""
 
 import errno
 import random
@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from storage_local import drain as compiled
+from storage_local.partitioned import scanning
 from tests.support.records import mutated
 from tests.support.store import T0, numbered
 from tests.support.twins import each_twin, needs_compiled, python_twin
@@ -62,10 +63,10 @@ def test_each_write_succeeds_or_fails_alone(drain, tmp_path):
 
 @twins
 def test_the_lock_has_one_holder(drain, tmp_path):
-    (tmp_path / "lock").write_bytes(bytes(range(20)))
+    (tmp_path / "lock").touch()
     with open(tmp_path / "lock") as one, open(tmp_path / "lock") as other:
-        assert drain.try_lock(one.fileno()) == bytes(range(16))
-        assert drain.try_lock(other.fileno()) is None
+        assert drain.try_lock(one.fileno())
+        assert not drain.try_lock(other.fileno())
         drain.unlock(one.fileno())
         assert drain.try_lock(other.fileno())
 
@@ -89,3 +90,21 @@ def test_a_drain_makes_no_blocking_call_but_its_one_write(store):
         sys.setprofile(None)
     assert "builtins" in modules
     assert not modules & {"posix", "fcntl", "io", "_io"}
+
+
+@needs_compiled(scanning)
+def test_the_twins_find_the_same_sound_batches():
+    rng = random.Random(0)
+    batches = [numbered(0, 2), numbered(2, 1, 5000), numbered(3, 1, timestamp=-1), numbered(4, 1)]
+    counts = set()
+    for first, gaps_until in ((0, -1), (7, 2**31), (2**63 - 6, 2**64)):
+        compiled.number_batches(batches, first)
+        whole = b"".join(batches)
+        outside_crc = (whole[:at] + b"\x80" + whole[at + 1 :] for at in range(21))
+        for data in (whole, *outside_crc, *(mutated(rng, whole) for _ in range(200))):
+            arguments = data, "path", 100, first - rng.choice((0, 0, 1)), gaps_until
+            found = scanning.sound_batches(*arguments)
+            assert found == python_twin(scanning).sound_batches(*arguments)
+            counts.add(len(found))
+    assert counts >= {0, 1, 4}
+    assert scanning.sound_batches(whole, "path", 0, 2**63, 2**64) == []
