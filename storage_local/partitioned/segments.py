@@ -5,6 +5,8 @@ import zlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from crc32c import crc32c
+
 from ..errors import DamageError, InvalidBatchError
 from ..framing import BATCHES
 from ..fs import FileSystem
@@ -24,6 +26,7 @@ from .scanning import sound_batches
 
 _OLD_HEAD = struct.Struct(">8xiIB")  # length, a CRC-32 of the rest, magic
 _OLD_SMALLEST = 14
+_CRC_COVERS_FROM = 21
 
 
 class Place(NamedTuple):
@@ -77,16 +80,20 @@ class Segment:
                 if batches and batches[0].header.base_offset == place.offset:
                     return place
 
+        extent = claimed and _Extent(self, bad.position, claimed)
+
         def fits(position: int, header: BatchHeader) -> bool:
             """The CRC leaves out the base offset, so a neighbour has to vouch for that."""
             offset = header.base_offset
             if not bad.offset <= offset <= self.base + INT32_MAX:
                 return False
+            if extent and extent.encloses(position):
+                return False
             following = self.header_at(position + header.size)
             if following and following.base_offset == header.last_offset + 1:
                 return True
             if claimed and position < bad.position + claimed.size:
-                return offset == claimed.last_offset + 1  # or it is inside a record's value
+                return offset == claimed.last_offset + 1
             is_contradicted = following is not None and self.dense
             return position > bad.position and offset > bad.offset and not is_contradicted
 
@@ -155,6 +162,37 @@ class Segment:
             if found == crc:
                 problem = f"the older message format {magic}; only format 2 is supported"
                 raise DamageError(self.log, position, problem)
+
+
+class _Extent:
+    """The bytes that a bad batch claims. A record's value may hold batches, even a whole log."""
+
+    def __init__(self, segment: Segment, position: int, header: BatchHeader) -> None:
+        self._segment = segment
+        self._start, self._end, self._crc = position, position + header.size, header.crc
+        self._summed_to, self._sum = position + _CRC_COVERS_FROM, 0
+        self._enclosed_to = 0
+
+    def encloses(self, position: int) -> bool:
+        """Whether a batch here is part of the bad one. Ask in rising order.
+
+        It is not if the claimed length is wrong. The CRC may prove that, or a row of batches that
+        leads out of the extent or to the file's end.
+        """
+        if not self._start < position < self._end:
+            return False
+        fs, log = self._segment.fs, self._segment.log
+        for data in pieces(fs, log, self._summed_to, position):
+            self._summed_to, self._sum = self._summed_to + len(data), crc32c(data, self._sum)
+        if self._sum == self._crc:
+            return False
+        if position < self._enclosed_to:
+            return True
+        size = fs.size(log) or 0
+        while position < self._end and (header := self._segment.header_at(position)):
+            position += header.size
+        self._enclosed_to = min(position, size)
+        return not min(self._end, size) <= position <= size
 
 
 class Run(Stepper[StoredBatch]):

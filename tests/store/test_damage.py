@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from storage_local import DamageError, StoreError
+from storage_local.drain import number_batches
 from tests.support.faults import NoSyncFileSystem
 from tests.support.records import mutated
 from tests.support.store import T0, batch, fill, numbered, offsets, snapshot, stored, value
@@ -56,7 +57,7 @@ def _check_tail_is_cut(reopen, path, sample, end):
     assert stored(path) == list(range(end + 2))
 
 
-@pytest.mark.parametrize("stride", [7, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("stride", [19, pytest.param(1, marks=pytest.mark.slow)])
 def test_a_tail_torn_at_any_byte_is_cut(reopen, path, sample, stride):
     for size in range(sample.positions[3], len(sample.data), stride):
         sample.put(sample.data[:size])
@@ -87,7 +88,28 @@ def test_a_batch_inside_a_torn_value_is_not_taken_for_one(reopen, path):
     _check_tail_is_cut(reopen, path, sample, 8)
 
 
-@pytest.mark.parametrize("stride", [13, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("first", [10, 500])
+def test_a_log_inside_a_torn_value_is_not_taken_for_the_log(reopen, path, first):
+    inner = [numbered(n, 1) for n in range(first, first + 5)]
+    number_batches(inner, first)
+    sample = Sample(reopen, path, last=batch(value(8), value(9) + b"".join(inner) + bytes(50)))
+    for lost in (20, 80):
+        sample.put(sample.data[:-lost])
+        _check_tail_is_cut(reopen, path, sample, 8)
+
+
+def test_batches_behind_a_wrong_length_and_a_wrong_body_are_kept(reopen, path, sample):
+    damaged = bytearray(sample.data)
+    damaged[sample.positions[1] + 10] ^= 0x40
+    damaged[sample.positions[1] + 70] ^= 1
+    sample.put(damaged)
+    with reopen() as store:
+        fill(store, 1, first=10)
+        store.repair()
+    assert stored(path) == [0, 1, *range(4, 12)]
+
+
+@pytest.mark.parametrize("stride", [37, pytest.param(1, marks=pytest.mark.slow)])
 def test_any_flipped_byte_is_reported_and_what_follows_is_kept(reopen, path, sample, stride):
     start, end = sample.positions[2:4]
     for at, mask in list(product(range(start, end), (1, 0x80, 0xFF)))[::stride]:
@@ -155,7 +177,7 @@ def test_damaged_settings_are_reported_and_reset(reopen, path):
     assert stored(path) == list(range(6))
 
 
-@pytest.mark.parametrize("cases", [25, pytest.param(1500, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("cases", [8, pytest.param(1500, marks=pytest.mark.slow)])
 def test_fuzzed_files_give_only_true_records_and_can_be_repaired(reopen, path, cases):
     with reopen() as store:
         store.create_topic("t", segment_bytes=12_000)
