@@ -20,7 +20,7 @@ from tests.support.faults import (
 from tests.support.store import T0, batch, fill, log_files, numbered, snapshot, stored
 
 # The quick sweeps take a different few of the operations each; the slow ones take all.
-SWEEPS = pytest.mark.parametrize("stride", [23, pytest.param(1, marks=pytest.mark.slow)])
+SWEEPS = pytest.mark.parametrize("stride", [61, pytest.param(1, marks=pytest.mark.slow)])
 
 
 class History:
@@ -205,10 +205,13 @@ def test_a_failed_write_is_taken_back_and_may_be_retried(reopen, fs, path, numbe
     assert stored(path) == list(range(7))
 
 
-def _each_death(tmp_path, action):
+SHORT_SWEEPS = pytest.mark.parametrize("stride", [5, pytest.param(1, marks=pytest.mark.slow)])
+
+
+def _each_death(tmp_path, action, stride=1):
     """Do `action` to the store, dying at each operation in turn, and yield after each death."""
     shutil.copytree(tmp_path / "store", tmp_path / "original")
-    for number in range(10_000):
+    for number in range(0, 10_000, stride):
         shutil.rmtree(tmp_path / "store")
         shutil.copytree(tmp_path / "original", tmp_path / "store")
         fs = FaultyFileSystem(tmp_path, once(number, Death))
@@ -220,24 +223,26 @@ def _each_death(tmp_path, action):
             yield
 
 
-def test_death_during_recovery_harms_nothing(reopen, tmp_path, path):
+@SHORT_SWEEPS
+def test_death_during_recovery_harms_nothing(reopen, tmp_path, path, stride):
     with reopen() as store:
         fill(store, 5)
     last = list(reopen().read_batches("t", 0))[-1]
     with open(last.path, "r+b") as log:
         log.truncate(last.position + 70)
-    for _ in _each_death(tmp_path, lambda store: fill(store, 1, first=8)):
+    for _ in _each_death(tmp_path, lambda store: fill(store, 1, first=8), stride):
         with reopen() as store:
             end = fill(store, 1, first=store.end_offset("t", 0))
             assert stored(path) == list(range(end)) and end >= 10
             assert not store.verify().findings
 
 
-def test_death_during_a_deletion_leaves_all_of_a_topic_or_none(reopen, tmp_path, path):
+@SHORT_SWEEPS
+def test_death_during_a_deletion_leaves_all_of_a_topic_or_none(reopen, tmp_path, path, stride):
     with reopen() as store:
         fill(store, 2)
         fill(store, 2, partition=1)
-    for _ in _each_death(tmp_path, lambda store: store.delete_topic("t")):
+    for _ in _each_death(tmp_path, lambda store: store.delete_topic("t"), stride):
         with reopen(fs=NoSyncFileSystem()) as store:
             try:
                 assert stored(path) == stored(path, partition=1) == [0, 1, 2, 3]

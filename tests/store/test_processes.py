@@ -20,6 +20,12 @@ ROOT = Path(__file__).parents[2]
 UNSHARE = ("unshare", "--mount", "--propagation", "private")
 
 
+@pytest.fixture(params=["partitioned", pytest.param("commitlog", marks=pytest.mark.slow)])
+def layout(request):
+    """Starting processes is dear, so a plain run tries one layout."""
+    return request.param
+
+
 @pytest.fixture
 def start(path, layout):
     @contextmanager
