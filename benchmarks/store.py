@@ -123,7 +123,8 @@ def _lock_cost(
 
 def growth(lines: list[bytes], records: int, runs: int) -> None:
     rows = []
-    for label, segment_bytes in (("one segment", None), ("16 MiB segments", 16 << 20)):
+    logs = {"one segment": None, "16 MiB segments": 16 << 20, "1 MiB segments": 1 << 20}
+    for label, segment_bytes in logs.items():
         with new_store() as small, new_store() as large:
             stores = {"1x": small, "10x": large}
             for store, count in ((small, records), (large, 10 * records)):

@@ -15,6 +15,8 @@ from . import drain
 from .errors import DiskError, SyncError, disk_error
 from .records.header import Bytes
 
+DRAFT = "forebay.draft"  # the directory may also hold files that are not ours
+
 
 class FileSystem:
     """The real one. Methods raise OSError, except that a failed sync is a SyncError."""
@@ -106,7 +108,7 @@ class FileSystem:
     @contextmanager
     def replacing(self, path: str) -> Iterator[str]:
         """An empty file to fill. Even after power loss, `path` is the old file or all of this."""
-        draft = os.path.join(os.path.dirname(path), "draft")  # safe under the store's lock
+        draft = os.path.join(os.path.dirname(path), DRAFT)  # safe under the store's lock
         self.remove(draft)
         self.create(draft)
         try:

@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from ..drain import OPENING, Write, number_batches
 from ..errors import OffsetGoneError, StoreError, disk_error
-from ..fs import write_error
+from ..fs import DRAFT, write_error
 from ..layout import Buffers, Cursor, Finding, Layout, Report, Site, StoredBatch
 from ..records.tags import Tags
 from ..segment import warn
@@ -26,6 +26,7 @@ from .writer import PartitionWriter
 _Result = TypeVar("_Result")
 
 _PARTITION = re.compile(r"(.+)-(0|[1-9][0-9]{0,4})")
+_PARTITION_FILE = re.compile(rf"[0-9]{{20}}\..+|{re.escape(DRAFT)}")
 _BROKER_METADATA = "__cluster_metadata"  # KRaft's own log, which is no topic
 
 
@@ -41,7 +42,7 @@ class PartitionedLayout(Layout):
     def discover(self) -> dict[str, int]:
         counts: dict[str, int] = {}
         for topic, number, path in self._directories():
-            if number >= counts.get(topic, 0) and os.path.isdir(path):
+            if number >= counts.get(topic, 0) and self._is_partition(path):
                 counts[topic] = number + 1
         return counts
 
@@ -54,11 +55,12 @@ class PartitionedLayout(Layout):
 
     def end_offset(self, topic: Topic, partition: int) -> int:
         found = self._partition(topic, partition)
-        return _over_segments(found, partial(_end_offset, found))
+        return _over_segments(found, found.listing(), partial(_end_offset, found))
 
     def offset_for_time(self, topic: Topic, partition: int, timestamp_ms: int) -> int | None:
         found = self._partition(topic, partition)
-        return _over_segments(found, partial(_offset_for_time, found, timestamp_ms))
+        look = partial(_offset_for_time, found, timestamp_ms)
+        return _over_segments(found, found.recent_listing(), look)
 
     def size(self, topic: Topic, partition: int) -> int:
         found = self._partition(topic, partition)
@@ -140,7 +142,7 @@ class PartitionedLayout(Layout):
 
     def delete_topic(self, name: str) -> None:
         for topic, _, path in self._directories():
-            if topic == name and os.path.isdir(path):
+            if topic == name and self._is_partition(path):
                 self.site.fs.remove_tree(path)
 
     def apply_retention(self, topics: Sequence[Topic], now_ms: int) -> int:
@@ -224,6 +226,13 @@ class PartitionedLayout(Layout):
             for number in range(topic.num_partitions):
                 yield Partition(self.site.fs, self.site.root, topic, number)
 
+    def _is_partition(self, path: str) -> bool:
+        """A user's own directory, such as `report-2024`, is neither read nor deleted."""
+        names = self.site.fs.names(path)
+        if not names:
+            return os.path.isdir(path)
+        return any(_PARTITION_FILE.fullmatch(name) for name in names)
+
     def _directories(self) -> Iterator[tuple[str, int, str]]:
         for name in self.site.fs.names(self.site.root):
             match = _PARTITION.fullmatch(name)
@@ -231,14 +240,16 @@ class PartitionedLayout(Layout):
                 yield match[1], int(match[2]), f"{self.site.root}/{name}"
 
 
-def _over_segments(partition: Partition, look: Callable[[Listing], _Result]) -> _Result:
+def _over_segments(
+    partition: Partition, listing: Listing, look: Callable[[Listing], _Result]
+) -> _Result:
     """Look at the segments, and again if retention deletes one meanwhile."""
     while True:
-        listing = partition.listing()
         try:
             return look(listing)
         except (FileNotFoundError, OffsetGoneError):
-            if partition.bases() == listing.bases:
+            looked_at, listing = listing, partition.listing()
+            if listing.bases == looked_at.bases:
                 raise
 
 
@@ -247,25 +258,10 @@ def _end_offset(partition: Partition, listing: Listing) -> int:
 
 
 def _offset_for_time(partition: Partition, timestamp: int, listing: Listing) -> int | None:
-    cursor = PartitionCursor(partition, _offset_before_time(partition, timestamp, listing))
+    cursor = PartitionCursor(partition, partition.offset_before_time(timestamp, listing))
     for batch in chain.from_iterable(iter(cursor.poll, [])):
         if batch.header.max_timestamp >= timestamp:
             for record in batch.records():
                 if record.timestamp_ms >= timestamp:
                     return record.offset
     return None
-
-
-def _offset_before_time(partition: Partition, timestamp: int, listing: Listing) -> int:
-    """Skip what is surely too old. Lost records may not be, so stop short of them."""
-    offset = listing.start
-    for base in listing.bases:
-        if base != offset and not partition.topic.imported:
-            break
-        newest, end = (
-            (0, None) if base == listing.bases[-1] else partition.sealed_max_timestamp(base)
-        )
-        if end is None or newest >= timestamp:
-            return partition.segment(base).place_before_time(timestamp).offset
-        offset = end
-    return offset

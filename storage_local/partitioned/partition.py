@@ -2,17 +2,20 @@
 
 import os
 import re
+import time
 from bisect import bisect_left, bisect_right
 from typing import NamedTuple
 
 from ..errors import DamageError, UnknownTopicError
 from ..fs import FileSystem
 from ..topics import Catalog, Topic
+from .index import NO_TIMESTAMP
 from .segments import Segment
 
 # These search a whole listing at once, its names joined by slashes.
 _LOGS = re.compile(r"/(0[0-9]{19})\.log(?=/)")
 _STARTS = re.compile(r"\.start/(?<=/(0[0-9]{19})\.start/)")
+_FINE_TICK_MS, _COARSE_TICK_MS = 100, 3000
 
 
 class Listing(NamedTuple):
@@ -46,6 +49,9 @@ class Partition:
         self._root = root
         self.directory = os.path.join(root, self.name)
         self._bases: list[int] = []
+        self._settled: tuple[int, Listing] | None = None  # with the directory's modification time
+        # For a listing's first segments: the largest timestamp up to the end of each.
+        self._ceilings: tuple[Listing | None, list[int]] = None, []
         self._max_timestamps: dict[int, tuple[int, int | None]] = {}  # of sealed segments
 
     def segment(self, base: int) -> Segment:
@@ -69,7 +75,27 @@ class Partition:
         start = max(map(int, _STARTS.findall(joined)), default=0)
         bases = sorted(map(int, _LOGS.findall(joined)))
         self._bases = bases = bases[bisect_left(bases, start) :]
+        if (settled := self._settled) and settled[1].bases != bases:
+            self._settled = None
         return Listing(names, start, bases)
+
+    def recent_listing(self) -> Listing:
+        """`listing`, in a time that does not grow with the segments while none comes or goes.
+
+        It trusts the clock, so it is only for choosing where a cursor starts.
+        """
+        now_ms = time.time_ns() // 1_000_000
+        try:
+            modified = self.fs.modified_ms(self.directory)
+        except (FileNotFoundError, NotADirectoryError):
+            return self.listing()
+        if (settled := self._settled) and settled[0] == modified:
+            return settled[1]
+        listing = self.listing()
+        # A second change within one tick of the file system's clock would leave no trace.
+        if now_ms - modified > (_FINE_TICK_MS if modified % 1000 else _COARSE_TICK_MS):
+            self._settled = modified, listing
+        return listing
 
     def bases(self) -> list[int]:
         """The base offsets of the segments that are there now, in order."""
@@ -79,10 +105,39 @@ class Partition:
         """The segment to look in: the last that starts at or before `offset`, or else the first."""
         bases = self._bases  # a sealed segment that is still there need not be listed again
         found = bisect_right(bases, offset)
-        if not 0 < found < len(bases) or self.fs.size(self.segment(bases[found - 1]).log) is None:
+        if not 0 < found < len(bases):
+            bases = self.recent_listing().bases
+            found = bisect_right(bases, offset)
+        if not found or self.fs.size(self.segment(bases[found - 1]).log) is None:
             bases = self.bases()
             found = bisect_right(bases, offset)
         return bases[max(0, found - 1)] if bases else None
+
+    def offset_before_time(self, timestamp: int, listing: Listing) -> int:
+        """Skip what is surely too old. Lost records may not be, so stop short of them."""
+        bases = listing.bases
+        if not bases or (bases[0] != listing.start and not self.topic.imported):
+            return listing.start
+        known_for, ceilings = self._ceilings
+        ceilings = ceilings if known_for is listing else []
+        if not ceilings or ceilings[-1] < timestamp:
+            ceilings = self._extended(ceilings, bases, timestamp)
+            self._ceilings = listing, ceilings
+        base = bases[bisect_left(ceilings, timestamp)]
+        return self.segment(base).place_before_time(timestamp).offset
+
+    def _extended(self, ceilings: list[int], bases: list[int], timestamp: int) -> list[int]:
+        """Go on through sealed, whole segments as far as `timestamp`. Threads share `ceilings`."""
+        added: list[int] = []
+        ceiling = ceilings[-1] if ceilings else NO_TIMESTAMP
+        for number in range(len(ceilings), len(bases) - 1):
+            newest, end = self.sealed_max_timestamp(bases[number])
+            if end is None or (end != bases[number + 1] and not self.topic.imported):
+                break
+            added.append(ceiling := max(ceiling, newest))
+            if ceiling >= timestamp:
+                break
+        return ceilings + added if added else ceilings
 
     def sealed_max_timestamp(self, base: int) -> tuple[int, int | None]:
         if (found := self._max_timestamps.get(base)) is None:

@@ -1,5 +1,6 @@
 """Kafka's layout: file names, rolls, and the sparse indexes."""
 
+import os
 import random
 import shutil
 import struct
@@ -249,3 +250,32 @@ def test_a_lone_writers_drain_is_one_look_at_the_lock_and_one_write(reopen, tmp_
         fs.operations.clear()
         fill(store, 1, first=2)
         assert [name for name, _ in fs.operations] == ["try_lock", "open", "write"]
+
+
+def test_a_users_own_files_in_the_directory_are_left_alone(path):
+    (path / "report-2024").mkdir(parents=True)
+    own = [path / "draft", path / "report-2024/summary.txt"]
+    for file in own:
+        file.write_text("mine")
+    with open_store(path) as store:
+        assert store.topics() == []
+        assert store.ensure_topic("report").num_partitions == 1
+        store.delete_topic("report")
+    assert [file.read_text() for file in own] == ["mine", "mine"]
+
+
+def test_a_seek_lists_the_segments_again_only_when_they_have_changed(path, tmp_path):
+    fs = FaultyFileSystem(tmp_path)
+    with open_store(path, fs=fs) as writer, open_store(path, fs=fs) as reader:
+        writer.create_topic("t", segment_bytes=1)
+        end = 0
+        for _ in range(2):
+            end = fill(writer, 20, first=end)
+            assert reader.offset_for_time("t", 0, T0 + end - 1) == end - 1
+            os.utime(path / "t-0", (end, end))  # long ago
+            assert reader.offset_for_time("t", 0, T0 + end - 1) == end - 1
+            fs.operations.clear()
+            for offset in (1, end - 1, end // 2):
+                assert reader.offset_for_time("t", 0, T0 + offset) == offset
+                assert next(reader.read("t", 0, offset)).offset == offset
+            assert not fs.count("names")
