@@ -26,7 +26,7 @@ from .writing import write_parts
 # Units wait until there are this many or they cover this much log, and longer the more queues
 # there are, because filing takes a write for each. Readers scan whatever is not yet filed.
 _UNFILED_ENTRIES, _ENTRIES_PER_QUEUE = 4096, 32
-_UNFILED_BYTES, _BYTES_PER_QUEUE = 4 << 20, 32 << 10
+_UNFILED_BYTES, _BYTES_PER_QUEUE = 16 << 20, 64 << 10
 _UNITS_IN_A_REBUILD = 1 << 18
 _SPARE_BYTES = 16 << 10
 
