@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Self
 
@@ -199,6 +199,9 @@ class Store(StoreWriter):
             for name in self._catalog.names(".gone"):
                 self._finish_deletion(name)
             mended = [self._reset_settings(*item) for item in self._damaged_settings().items()]
+            for topic, count, finding in list(self._hidden_partitions(self.topics())):
+                self._save(evolve(topic, num_partitions=count), topic)
+                mended.append(evolve(finding, remedy=f"the topic now has {count} partitions"))
             mended += self._layout.repair(self.topics()) + repair_notes(self)
             waiting = self._journal_findings()
             self.finish_journals()
@@ -210,11 +213,22 @@ class Store(StoreWriter):
         self._check_open()
         damaged = self._damaged_settings()
         report = Report([Finding(e.path, e.position, e.reason) for e in damaged.values()])
-        self.layout.verify(self._topics_but(damaged), report)
+        topics = self._topics_but(damaged)
+        report.findings += [finding for _, _, finding in self._hidden_partitions(topics)]
+        self.layout.verify(topics, report)
         report.findings += check_notes(self)
         with suppress(DamageError):  # which is among the findings already
             report.findings += self._journal_findings()
         return report
+
+    def _hidden_partitions(self, topics: list[Topic]) -> Iterator[tuple[Topic, int, Finding]]:
+        """Settings that are older than the log, as after power loss, hide records from readers."""
+        counts = self.layout.discover()
+        for topic in topics:
+            beyond = range(topic.num_partitions, counts.get(topic.name, 0))
+            if last := next((n for n in reversed(beyond) if self._layout.size(topic, n)), 0):
+                problem = f"partition {last} has records, but the settings leave it out"
+                yield topic, last + 1, Finding(self._catalog.path(topic.name), 0, problem)
 
     def _journal_findings(self) -> list[Finding]:
         path = os.path.join(self._site.root, JOURNALS)

@@ -18,8 +18,7 @@ _INDEX = re.compile(r"(0[0-9]{19})\.(?:time)?index")
 
 
 def check_partition(partition: Partition, report: Report) -> None:
-    if not partition.topic.imported and not os.path.isdir(partition.directory):
-        report.findings.append(Finding(partition.directory, 0, "the directory is missing"))
+    report.findings += _lost_directory(partition)
     listing = partition.listing()
     end = listing.start
     for base in listing.bases:
@@ -96,6 +95,11 @@ def describe(segment: Segment, bad: BadRange, sealed: bool) -> Finding:
     return Finding(segment.log, bad.start.position, problem)
 
 
+def _lost_directory(partition: Partition) -> Iterator[Finding]:
+    if not partition.topic.imported and not os.path.isdir(partition.directory):
+        yield Finding(partition.directory, 0, "the directory is missing")
+
+
 def lost_segments(partition: Partition, listing: Listing) -> list[Finding]:
     """Logs at the partition's end of which only an index is left. No gap gives those away."""
     last = f"{listing.bases[-1]:020}.z" if listing.bases else f"{listing.start:020}"
@@ -109,12 +113,22 @@ def lost_segments(partition: Partition, listing: Listing) -> list[Finding]:
 
 
 def survey(partition: Partition, offset: int) -> Iterator[StoredBatch | Finding]:
+    yield from _lost_directory(partition)
     listing = partition.listing()
+    end: int | None = listing.start  # None where a gap would be no news
     for base in listing.bases:
-        following = listing.following(base)
+        segment, following = partition.segment(base), listing.following(base)
+        if end is not None and end != base > offset and segment.dense:
+            yield Finding(segment.log, 0, gap_problem(end, base))
+        end = None
         if following is None or following > offset:
             with suppress(FileNotFoundError):  # retention has just taken it
-                yield from survey_segment(partition.segment(base), offset, following is not None)
+                last: StoredBatch | Finding | None = None
+                for last in survey_segment(segment, offset, following is not None):
+                    yield last
+                if not isinstance(last, Finding):
+                    end = last.header.last_offset + 1 if last else segment.end_offset()
+    yield from lost_segments(partition, listing)
 
 
 def survey_segment(segment: Segment, offset: int, sealed: bool) -> Iterator[StoredBatch | Finding]:

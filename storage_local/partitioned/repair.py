@@ -6,9 +6,11 @@ one rename. So a repair that is interrupted loses nothing, and can be run again.
 
 import os
 from collections.abc import Iterator
+from itertools import pairwise
 
 from attrs import evolve
 
+from ..errors import DamageError
 from ..framing import mended, stand_ins
 from ..layout import Finding, Report, Site, StoredBatch
 from ..records.header import MAX_BATCH_SIZE, Bytes, read_header
@@ -16,10 +18,11 @@ from ..segment import Edit, set_aside, splice
 from .checking import check_segment, describe, lost_segments
 from .cursor import gap_problem
 from .index import Indexer
-from .partition import Partition
+from .partition import Listing, Partition
 from .segments import BadRange, Place, Segment
 
 _REBUILT = "rebuilt from the log"
+_WIDEST_GAP = 2**42
 
 
 def repair_partition(site: Site, partition: Partition) -> Iterator[Finding]:
@@ -31,6 +34,7 @@ def repair_partition(site: Site, partition: Partition) -> Iterator[Finding]:
         return
     fs.make_directory(partition.directory)  # refuses a link
     listing = partition.listing()
+    _refuse_stray_segments(partition, listing)
     end = listing.start
     for base in listing.bases:
         segment = partition.segment(base)
@@ -71,6 +75,15 @@ def rebuild_indexes(segment: Segment, sealed: bool) -> int:
         if fs.size(path) != len(entries) or fs.read(path, 0, len(entries)) != entries:
             fs.replace(path, bytes(entries))
     return indexer.next_offset
+
+
+def _refuse_stray_segments(partition: Partition, listing: Listing) -> None:
+    """Marking so many offsets as lost would fill the disk with files."""
+    bases = listing.bases if partition.topic.imported else [listing.start, *listing.bases]
+    for before, base in pairwise(bases):
+        if base - before > _WIDEST_GAP:
+            problem = f"its name is too far past offset {before} for a repair: move the file away"
+            raise DamageError(partition.segment(base).log, 0, problem)
 
 
 def _fill_gap(partition: Partition, start: int, end: int) -> None:

@@ -164,6 +164,20 @@ def test_a_batch_whose_offset_a_lost_page_reached_is_not_believed(reopen, path, 
     assert stored(path)[-6:] == list(range(4, 10))
 
 
+def test_records_that_old_settings_hide_are_reported_and_brought_back(reopen, path):
+    with reopen() as store:
+        fill(store, 1)
+        old = (path / "topics/t.json").read_bytes()
+        fill(store, 2, partition=2)
+    (path / "topics/t.json").write_bytes(old)
+    with reopen() as store:
+        (finding,) = store.verify().findings
+        assert "partition 2 has records" in finding.problem
+        store.repair()
+        assert not store.verify().findings
+    assert stored(path, partition=2) == [0, 1, 2, 3]
+
+
 def test_damaged_settings_are_reported_and_reset(reopen, path):
     with reopen() as store:
         fill(store, 2)

@@ -9,7 +9,7 @@ from bisect import bisect_right
 
 import pytest
 
-from storage_local import DamageError, DiskError, open_store
+from storage_local import DamageError, DiskError, Finding, open_store
 from storage_local.fs import FileSystem
 from storage_local.partitioned.index import OFFSET_ENTRY, IndexFile
 from storage_local.records.header import checksum
@@ -279,3 +279,29 @@ def test_a_seek_lists_the_segments_again_only_when_they_have_changed(path, tmp_p
                 assert reader.offset_for_time("t", 0, T0 + offset) == offset
                 assert next(reader.read("t", 0, offset)).offset == offset
             assert not fs.count("names")
+
+
+@pytest.mark.parametrize("lost", ["0*0.*", "0*2.*", "0*4.log", "*"])
+def test_dump_shows_lost_segments_as_verify_does(store, path, lost):
+    topic = store.create_topic("t", segment_bytes=1)
+    fill(store, 3)
+
+    def shown(offset):
+        return [f for f in store.layout.survey(topic, 0, offset) if isinstance(f, Finding)]
+
+    assert shown(0) == shown(3) == []
+    for file in path.glob(f"t-0/{lost}"):
+        file.unlink()
+    if lost == "*":
+        (path / "t-0").rmdir()
+    assert shown(0) == store.verify().findings != []
+    assert bool(shown(4)) == (lost in ("0*4.log", "*"))
+
+
+def test_a_repair_refuses_a_segment_with_an_absurd_name(store, path):
+    fill(store, 1)
+    (path / "t-0/09999999999999999999.log").touch()
+    before = snapshot(path)
+    with pytest.raises(DamageError, match="move the file away"):
+        store.repair()
+    assert snapshot(path) == before
