@@ -33,10 +33,14 @@ class Intake:
         It waits only for a local topic to open and, with `when_full="block"`, for room in
         `buffer_memory`.
         """
+        gate = self._gate
+        if None is headers is partition is timestamp_ms is selector is arg is tag is delay_ms:
+            delivery = gate.try_shortcut(topic, value, key)
+            if delivery is not None:
+                return delivery
         draft = self._drafter.draft(
             topic, value, key, headers, partition, timestamp_ms, selector, arg, tag, delay_ms
         )
-        gate = self._gate
         delivery = gate.try_offer(draft)
         if delivery is None:
             return self._send_slowly(draft)

@@ -25,6 +25,7 @@ cdef class Accumulator:
     cdef public bint short_of_memory
     cdef public ProducerBatch just_filled
 
+    cpdef Topic find_topic(self, name)
     @cython.locals(lane=Lane, batch=ProducerBatch, delivery=Delivery)
     cpdef Delivery append(self, Topic topic, Draft draft)
     @cython.locals(capacity=Py_ssize_t, delivery=Delivery)

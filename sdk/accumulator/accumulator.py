@@ -67,6 +67,9 @@ class Accumulator:
             self.topics[name] = Topic(name, self.limits, self.chance.getrandbits(31))
         return self.topics[name]
 
+    def find_topic(self, name: object) -> Topic | None:
+        return self.topics.get(name) if type(name) is str else None
+
     def append(self, topic: Topic, draft: Draft) -> Delivery | None:
         """Add a record to an open batch. None means that it needs a new one: see `admit`."""
         while True:

@@ -6,6 +6,9 @@ from ..completion cimport Completion
 from ..delivery cimport Delivery, new_delivery
 from .draft cimport Draft
 
+cdef bytes _NO_HEADERS
+cdef Py_ssize_t _MOST_FRAMING
+
 
 @cython.final
 cdef class ProducerBatch:
@@ -14,6 +17,7 @@ cdef class ProducerBatch:
     cdef readonly BatchBuilder builder
     cdef readonly Completion completion
     cdef readonly str topic
+    cdef Py_ssize_t _capacity
     cdef readonly bytearray compressed
     cdef public long long cost, serial, attempts
     cdef public double created, ready_at, shipped_at
@@ -21,6 +25,8 @@ cdef class ProducerBatch:
 
     @cython.locals(index=Py_ssize_t)
     cpdef Delivery append(self, Draft draft)
+    @cython.locals(builder=BatchBuilder, most=Py_ssize_t, index=Py_ssize_t)
+    cpdef Delivery append_with_room_to_spare(self, long long timestamp_ms, bytes key, bytes value)
     cpdef records(self)
     cpdef compress(self)
     cpdef seal(self, producer_id=*, epoch=*, sequence=*)

@@ -5,7 +5,7 @@ It is closed under the producer's lock, compressed outside it, and stamped last,
 
 from typing import TYPE_CHECKING, Any
 
-from storage_local.records.builder import write_header
+from storage_local.records.builder import encode_headers, write_header
 from storage_local.records.codecs import Codec
 from storage_local.records.header import HEADER_SIZE
 
@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from .lane import Lane
 
 _HEADER_ROOM = bytes(HEADER_SIZE)
+_NO_HEADERS = encode_headers(())
+_MOST_FRAMING = 32  # a record's lengths, deltas and flags
 _join = bytearray().join
 
 
@@ -29,6 +31,7 @@ class ProducerBatch:
         self.lane = lane
         self.slot = slot
         self.builder = slot.builder
+        self._capacity = len(slot.builder.buffer)
         self.completion = completion
         self.codec = codec
         #: What it holds of `buffer_memory`.
@@ -77,6 +80,19 @@ class ProducerBatch:
         if not self.builder.append(draft.timestamp_ms, draft.key, draft.value, draft.headers):
             return None
         return new_delivery(self.completion, index, draft.timestamp_ms)
+
+    def append_with_room_to_spare(
+        self, timestamp_ms: int, key: bytes | None, value: bytes
+    ) -> Delivery | None:
+        """None if the record might fill the batch, which is for the accumulator to see."""
+        builder = self.builder
+        most = len(value) + (0 if key is None else len(key)) + _MOST_FRAMING
+        index = builder.record_count
+        if builder.size + most >= self._capacity:
+            return None
+        if not builder.append(timestamp_ms, key, value, _NO_HEADERS):
+            return None
+        return new_delivery(self.completion, index, timestamp_ms)
 
     def records(self) -> memoryview:
         """The encoded records, uncompressed."""

@@ -1,6 +1,7 @@
 cimport cython
 
 from ..routing.murmur2 cimport partition_for_key
+from .batch cimport ProducerBatch
 from .draft cimport Draft
 from .lane cimport Lane
 
@@ -20,6 +21,9 @@ cdef class Topic:
 
     @cython.locals(count=Py_ssize_t, lane=Lane)
     cpdef Lane lane_for(self, Draft draft)
+    @cython.locals(lane=Lane)
+    cpdef ProducerBatch usual_batch(self, bytes key)
+    cdef Lane _lane_for_key(self, bytes key)
     cpdef sticky_batch_closed(self, long long size, long long batch_size)
     cdef Lane _unpinned_lane(self, queue)
     cdef tuple _identity(self, queue, pinned)

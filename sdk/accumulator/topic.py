@@ -15,6 +15,7 @@ from ..errors import InvalidValueError, TargetError
 from ..routing.murmur2 import partition_for_key
 from ..routing.queue import ANY_QUEUE, Queue
 from ..transport.base import Limits
+from .batch import ProducerBatch
 from .draft import Draft
 from .lane import Lane
 
@@ -78,11 +79,18 @@ class Topic:
                     )
                 return lane
         elif draft.key is not None:
-            return self._by_partition[partition_for_key(draft.key, count)]
+            return self._lane_for_key(draft.key)
         if self.sticky is None:
             self._turn += 1
             self.sticky = self._unpinned_lane(self.healthy[self._turn % len(self.healthy)])
         return self.sticky
+
+    def usual_batch(self, key: bytes | None) -> ProducerBatch | None:
+        """The open batch for a record with no partition or selector, if that needs no thought."""
+        if not self.routed or self.guessed is not None:
+            return None
+        lane = self.sticky if key is None else self._lane_for_key(key)
+        return None if lane is None else lane.open
 
     def sticky_batch_closed(self, size: int, batch_size: int) -> None:
         """Move on after `batch_size` bytes, but only between batches, so none is cut short."""
@@ -105,6 +113,9 @@ class Topic:
                 self._refuges += 1  # not `_turn`, which would make the sticky lane skip queues
                 return self._unpinned_lane(others[self._refuges % len(others)])
         return self.lane_away_from(brokers[1:]) if len(brokers) > 1 else None
+
+    def _lane_for_key(self, key: bytes) -> Lane:
+        return self._by_partition[partition_for_key(key, len(self._by_partition))]
 
     def _unpinned_lane(self, queue: Queue) -> Lane:
         return self._lanes[self._identity(queue, False)]

@@ -41,6 +41,10 @@ class Engine:
             accumulator, self.dispatcher, self.parking, self.routes, config.delivery_timeout
         )
         self.gate = Gate(accumulator, self.parking, self.clock, transport.wake)
+        sees_records = config.key_serializer, config.value_serializer, config.selector
+        self.gate.has_shortcut = (
+            sees_records == (None,) * 3 and not transport.limits.checks_messages
+        )
         self.sender = Sender(self)
         self._failure: BaseException | None = None
         #: Nobody is waiting in close(), so the sender must report what was lost.

@@ -22,7 +22,11 @@ cdef class Gate:
     cdef public double sender_due
     cdef public long long filled_since_drain
     cdef public ProducerBatch left_for_sender
+    cdef public bint has_shortcut
+    cdef Topic _latest_topic
 
+    @cython.locals(topic=Topic, batch=ProducerBatch, timestamp_ms=cython.longlong)
+    cpdef Delivery try_shortcut(self, name, value, key)
     @cython.locals(topic=Topic)
     cpdef Delivery try_offer(self, Draft draft)
     @cython.locals(delivery=Delivery)

@@ -38,6 +38,31 @@ class Gate:
         self.sender_due = -inf
         self.filled_since_drain = 0
         self.left_for_sender: ProducerBatch | None = None
+        #: Set if no serializer, selector or check has to see each record.
+        self.has_shortcut = False
+        self._latest_topic: Topic | None = None
+
+    def try_shortcut(self, name: object, value: object, key: object) -> Delivery | None:
+        """Add plain bytes to an open batch that has room to spare, at half the cost of a Draft.
+
+        It decides nothing and refuses nothing: None leaves the record to the usual path.
+        """
+        if type(value) is not bytes or not (key is None or type(key) is bytes):
+            return None
+        topic = self._latest_topic
+        if topic is None or topic.name is not name:
+            topic = self._latest_topic = self.accumulator.find_topic(name)
+        if topic is None or not (self.has_shortcut and self.accepting):
+            return None
+        timestamp_ms = self._clock.wall_ms()
+        self.lock.acquire()
+        try:
+            batch = topic.usual_batch(key)
+            if batch is None or not self.accepting:
+                return None
+            return batch.append_with_room_to_spare(timestamp_ms, key, value)
+        finally:
+            self.lock.release()
 
     def try_offer(self, draft: Draft) -> Delivery | None:
         """The common path. None leaves the record to admission.py."""

@@ -22,15 +22,19 @@ cdef extern from *:
     __attribute__((target("sse4.2")))
     static uint32_t cpu_crc32c(uint32_t crc, const unsigned char *at, size_t left) {
         uint64_t state = (uint32_t)~crc, word;
-        uint32_t half;
+        int whole_words = left >= 8;
         for (; left >= 8; at += 8, left -= 8) {
             memcpy(&word, at, 8);
             state = __builtin_ia32_crc32di(state, word);
         }
-        if (left >= 4) {
-            memcpy(&half, at, 4);
-            state = __builtin_ia32_crc32si(state, half);
-            at += 4, left -= 4;
+        if (whole_words) {
+            /* The tail in one step and with no branch on its length, which is unpredictable.
+               Zeros in front of a message leave a state of zero unchanged. */
+            unsigned bits = 8 * left;
+            memcpy(&word, at + left - 8, 8);
+            word ^= state << 1 << (63 - bits);
+            word &= ~(UINT64_MAX >> bits);
+            return ~(uint32_t)(__builtin_ia32_crc32di(0, word) ^ state >> bits);
         }
         while (left--) state = __builtin_ia32_crc32qi(state, *at++);
         return ~(uint32_t)state;

@@ -30,6 +30,21 @@ def test_an_independent_decoder_reads_the_log_file(tmp_path, codec, journal):
     assert [record.offset for record in records] == list(range(3000))
 
 
+def test_plain_bytes_land_with_the_records_that_take_the_long_way(tmp_path):
+    found = []
+    for kind in (bytes, bytearray):
+        options = {"num_partitions": 3, "batch_size": 500, "linger_ms": 60_000}
+        with Producer(tmp_path / kind.__name__, **options) as producer:
+            for n in range(900):
+                producer.send("ab"[n % 7 == 0], kind(n % 300), key=b"%d" % (n % 50))
+        with open_store(tmp_path / kind.__name__) as store:
+            batches = [b for t in "ab" for n in range(3) for b in store.read_batches(t, n)]
+            found.append([(r.key, r.value) for batch in batches for r in batch.records()])
+            assert max(batch.header.size for batch in batches) <= 500
+    assert found[0] == found[1]
+    assert len(found[0]) == 900
+
+
 def test_a_receipt_says_where_the_record_is(tmp_path):
     with Producer(tmp_path, num_partitions=3) as producer:
         before = time.time_ns() // 10**6
