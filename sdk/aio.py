@@ -4,7 +4,9 @@ Waits run on the event loop (awaiting.py). Only what may block, such as opening,
 """
 
 import os
+import threading
 import weakref
+from collections import deque
 from collections.abc import Mapping
 from functools import partial
 from time import monotonic
@@ -32,7 +34,7 @@ from .waiting import deadline_after
 
 # How long a cancelled `async with` still waits for its records. The sender then goes on alone.
 _PATIENCE_WHEN_CANCELLED = 0.5
-_JOURNAL_BYTES_MADE_AHEAD = 32 << 20
+_ROOM_FOR_A_DEFERRAL = 1024  # a delayed record is stored with more headers than it was given
 
 
 class AsyncProducer(AsyncIntake):
@@ -48,9 +50,11 @@ class AsyncProducer(AsyncIntake):
         transport_opener(target, self._config)  # a wrong target raises here, as a wrong option does
         self._link: Link | None = None
         self._closed = False
-        self._opening = anyio.Lock()
+        self._opening = threading.Lock()
         #: While a send is waiting, later ones wait for this, so that they cannot overtake it.
         self._send_ahead: anyio.Event | None = None
+        #: Those later ones, in the order they came. Trio would wake them in any order.
+        self._line: deque[Draft] = deque()
 
     @classmethod
     def from_config(
@@ -61,9 +65,9 @@ class AsyncProducer(AsyncIntake):
 
     async def start(self) -> None:
         """Open the target. Starting twice is harmless."""
-        async with self._opening:
-            if self._link is None and not self._closed:
-                await run_sync(self._open)
+        await checkpoint()
+        if self._link is None and not self._closed:
+            await run_sync(self._open)
         if self._closed:
             raise ProducerClosedError("the producer is closed")
 
@@ -147,12 +151,13 @@ class AsyncProducer(AsyncIntake):
 
     def _open(self) -> None:
         """On a worker thread, which runs on if the task that waits for it is cancelled."""
-        link = Link(self._target, self._config)
-        weakref.finalize(self, link.close_unattended).atexit = False
-        if (journal := link.engine.transport.journal) is not None:
-            journal.allocate(_JOURNAL_BYTES_MADE_AHEAD)  # or a send would, on the event loop
-        self._link = link
-        self._attach(link.drafter, link.engine.gate)
+        with self._opening:
+            if self._link is not None:
+                return
+            link = Link(self._target, self._config)
+            weakref.finalize(self, link.close_unattended).atexit = False
+            self._attach(link.drafter, link.engine.gate, link.engine.transport.journal)
+            self._link = link
         if self._closed:
             link.close_unattended()
 
@@ -165,19 +170,21 @@ class AsyncProducer(AsyncIntake):
         link = self._started_link()
         if link.engine.was_open_at_fork:
             await run_sync(link.live_engine)
-        self._attach(link.drafter, link.engine.gate)
+        self._attach(link.drafter, link.engine.gate, link.engine.transport.journal)
         return link
 
     async def _send_slowly(self, draft: Draft) -> Delivery:
         began = monotonic()
         await self._wait_for_turn()
-        delivery = self._gate.try_offer(draft)
-        if delivery is not None:
+        if self._send_ahead is not None or self._line:
+            await self._wait_in_line(draft)
+        if self._journal_has_room(draft) and (delivery := self._gate.try_offer(draft)) is not None:
             return delivery
         self._send_ahead = ahead = anyio.Event()
         self._end_turn()
         try:
             link = await self._live_link()
+            await self._grow_journal(draft)
             return await wait_on(
                 partial(admit, link.engine, draft, link.drafter.redraft, began=began)
             )
@@ -185,18 +192,30 @@ class AsyncProducer(AsyncIntake):
             self._send_ahead = None
             ahead.set()
 
+    async def _grow_journal(self, draft: Draft) -> None:
+        capacity = max(draft.size + _ROOM_FOR_A_DEFERRAL, self._gate.accumulator.batch_size)
+        if self._journal is not None and not self._journal.has_room(capacity):
+            await run_sync(self._journal.make_room, capacity)
+            await checkpoint_if_cancelled()  # the thread was waited for, whatever happened
+
     async def _wait_for_turn(self) -> None:
         if self._send_ahead is None and self._turn_is_over():
             ended = self._turn_ends
             await checkpoint()
             # One new turn for all the tasks that stepped aside, or each would hold the loop anew.
-            if self._turn_ends == ended and self._send_ahead is None:
+            if self._turn_ends == ended and self._send_ahead is None and not self._line:
                 self._begin_turn()
         elif self._careful_sends:
             self._careful_sends -= 1
             await checkpoint_if_cancelled()
-        while self._send_ahead is not None:
-            await self._send_ahead.wait()
+
+    async def _wait_in_line(self, draft: Draft) -> None:
+        self._line.append(draft)
+        try:
+            while self._send_ahead is not None or self._line[0] is not draft:
+                await (checkpoint() if self._send_ahead is None else self._send_ahead.wait())
+        finally:
+            self._line.remove(draft)
 
 
 class AsyncHalfMessage:

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from storage_local.journal.writer import Journal
+
 from .accumulator.draft import Draft
 from .clock import Clock
 from .delivery import Delivery
@@ -56,17 +58,25 @@ class AsyncIntake:
         draft = self._drafter.draft(
             topic, value, key, headers, partition, timestamp_ms, selector, arg, tag, delay_ms
         )
-        if is_quick:
+        if is_quick and self._journal_has_room(draft):
             delivery = self._gate.try_offer(draft)
             if delivery is not None:
                 self._quick_sends += 1
                 return delivery
         return await self._send_slowly(draft)
 
-    def _attach(self, drafter: Drafter, gate: Gate) -> None:
+    def _attach(self, drafter: Drafter, gate: Gate, journal: Journal | None) -> None:
         self._drafter = drafter
         self._gate = gate
+        self._journal = journal
         self._started = True
+
+    def _journal_has_room(self, draft: Draft) -> bool:
+        """If not, the send might grow the journal's file, which must not happen on the loop."""
+        journal = self._journal
+        return journal is None or journal.has_room(
+            max(draft.size, self._gate.accumulator.batch_size)
+        )
 
     def _turn_is_over(self) -> bool:
         return self._real_clock.now() >= self._turn_ends

@@ -19,15 +19,18 @@ cdef class JournalSlot:
 @cython.final
 cdef class Journal:
     cdef readonly str path
-    cdef object _id, _marker, _directory, _codec_id, _sequence, _view
+    cdef object _id, _marker, _directory, _codec_id, _sequence, _view, _resizing
     cdef long long _limit, _lent, _in_use
     cdef int _lock_fd
     cdef list _gaps
     cdef dict _free
-    cdef bint _has_disowned
+    cdef bint _has_disowned, _closed
 
     @cython.locals(slot=JournalSlot, free=list)
     cpdef JournalSlot reserve(self, Py_ssize_t capacity, str topic, partition, timestamp_ms)
+    cpdef bint has_room(self, Py_ssize_t capacity) except -1
+    @cython.locals(gaps=list, start=Py_ssize_t)
+    cdef Py_ssize_t _size_for(self, Py_ssize_t capacity) except -1
     cpdef release(self, JournalSlot slot)
     @cython.locals(slot=JournalSlot)
     cdef _join_gaps(self)

@@ -1,12 +1,13 @@
 """One process's journal: it hands out slots of a shared file mapping to build batches in.
 
 The file is made on first use and is locked for as long as its writer lives. `reserve`, `release`
-and `disown` are called under the caller's lock.
+and `disown` are called under the caller's lock, and `make_room` without it.
 """
 
 import fcntl
 import mmap
 import os
+import threading
 import time
 from contextlib import suppress
 
@@ -78,6 +79,9 @@ class Journal:
         self._lent = 0
         self._in_use = 0
         self._has_disowned = False
+        # Two threads that grew the file at once would write zeros over each other's records.
+        self._resizing = threading.Lock()
+        self._closed = False
 
     def reserve(
         self, capacity: int, topic: str, partition: int, timestamp_ms: int
@@ -94,10 +98,15 @@ class Journal:
             self._lent += 1
         return slot
 
-    def allocate(self, size: int) -> None:
-        """Make room now, so that `reserve` need not touch the disk. Call before any `reserve`."""
-        with suppress(OSError):  # `reserve` will meet it again, and report it
-            self._grow(min(size, self._limit))
+    def has_room(self, capacity: int) -> bool:
+        """Whether the next `reserve` of up to `capacity` is sure not to touch the disk."""
+        return self._size_for(capacity) <= len(self._view)
+
+    def make_room(self, capacity: int) -> None:
+        """Grow until `has_room`, for a caller that must not wait for the disk in `reserve`."""
+        with suppress(OSError), self._resizing:  # `reserve` will meet an error again, and report it
+            if not self._closed:
+                self._grow(self._size_for(capacity))
 
     def release(self, slot: JournalSlot) -> None:
         slot._vacate()
@@ -113,6 +122,8 @@ class Journal:
 
     def close(self) -> None:
         """Remove the file, unless it holds records. Then it is left for the next writer."""
+        with self._resizing:
+            self._closed = True
         if self._lock_fd >= 0:
             if self._in_use:
                 self.sync_disowned()
@@ -124,11 +135,24 @@ class Journal:
 
     def abandon(self) -> None:
         """In a forked child. The mapping is still the parent's, so it must not be written."""
+        self._closed = True
+        self._resizing = threading.Lock()  # one of the parent's threads may have held it
+        self._let_go()
+
+    def _let_go(self) -> None:
         fd, self._lock_fd = self._lock_fd, -1
         if fd >= 0:
             os.close(fd)
         self._free = {}
         self._view = memoryview(b"")
+
+    def _size_for(self, capacity: int) -> int:
+        """The size of a file that has room for this after its last slot."""
+        gaps = self._gaps
+        if not gaps:
+            return self._limit
+        start: int = gaps[-1][0]
+        return min(start + BATCH_AT + _round_up(capacity), self._limit)
 
     def _new_slot(self, size: int) -> JournalSlot | None:
         number = self._find_gap(size, self._limit if self._lent else len(self._view))
@@ -141,7 +165,8 @@ class Journal:
         end = start + size
         if end > len(self._view):
             try:
-                self._grow(end)
+                with self._resizing:
+                    self._grow(end)
             except OSError as error:
                 error.filename = error.filename or self.path or self._directory
                 raise disk_error(error) from error
@@ -173,6 +198,8 @@ class Journal:
             self._gaps = joined
 
     def _grow(self, least: int) -> None:
+        if least <= len(self._view):
+            return
         while self._lock_fd < 0:
             self._create()
         # Another descriptor than the lock's: mmap keeps a copy, which a forked child would inherit.
@@ -203,11 +230,11 @@ class Journal:
                 self.path = path
                 return
         except BaseException:
-            self.abandon()
+            self._let_go()
             with suppress(OSError):
                 os.unlink(path)
             raise
-        self.abandon()
+        self._let_go()
 
 
 def _round_up(capacity: int) -> int:

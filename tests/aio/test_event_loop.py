@@ -106,9 +106,59 @@ async def test_sends_never_grow_the_journal_on_the_loop(tmp_path, monkeypatch):
     writers, real_pwrite = set(), os.pwrite
     monkeypatch.setattr(os, "pwrite", pwrite)
     async with AsyncProducer(tmp_path, buffer_memory=1 << 20) as producer:
-        for _ in range(1000):
-            await producer.send("t", BIG)
+        for number in range(1000):
+            await producer.send(f"t{number % 3}", BIG * (1 if number % 100 else 1 + number // 20))
     assert writers and threading.current_thread() not in writers
+
+
+async def test_the_journal_starts_small_and_grows_with_use(tmp_path, disk):
+    def journal_size():
+        return sum(path.stat().st_size for path in tmp_path.glob("journal/*"))
+
+    disk.set()
+    async with AsyncProducer(tmp_path) as producer:
+        assert journal_size() == 0
+        await (await producer.send("t", b"x"))
+        assert 0 < journal_size() < 64 << 10
+        disk.clear()
+        for number in range(300):
+            await producer.send("t", b"%d" % number + BIG)
+        assert 900_000 < journal_size() < 4 << 20
+        disk.set()
+    with open_store(tmp_path) as store:
+        values = [record.value for record in store.read("t", 0, 1)]
+    assert (values, journal_size()) == ([b"%d" % number + BIG for number in range(300)], 0)
+
+
+async def test_sends_that_wait_go_on_in_the_order_they_came(frozen):
+    frozen.set_latency(ms=10)
+    values = [bytes([number]) + BIG for number in range(12)]
+    async with AsyncProducer(frozen, **TINY_BUFFER) as producer:
+        await producer.send("t", BIG)
+        async with anyio.create_task_group() as tasks:
+            for value in values:
+                tasks.start_soon(producer.send, "t", value)
+                await anyio.wait_all_tasks_blocked()
+            await eventually(lambda: frozen.advance(ms=10) or len(frozen.values()) == 13)
+    assert frozen.values()[1:] == values
+
+
+def test_a_start_that_is_tried_again_after_a_timeout_opens_one_target(tmp_path, disk, monkeypatch):
+    async def main():
+        producer = AsyncProducer(tmp_path)
+        for _ in range(2):
+            with pytest.raises(TimeoutError):
+                await asyncio.wait_for(producer.start(), 0.05)
+        disk.set()
+        await producer.start()
+        await producer.close()
+
+    opened, real_open = [], local.LocalTransport.__init__
+    monkeypatch.setattr(
+        local.LocalTransport, "__init__", lambda *given: opened.append(1) or real_open(*given)
+    )
+    asyncio.run(main())
+    assert opened == [1]
 
 
 async def test_a_tight_send_loop_lets_other_tasks_run_and_can_be_cancelled(frozen):
