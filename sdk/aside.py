@@ -18,7 +18,7 @@ def log_aside(level: int, message: str, *arguments: object) -> None:
     """For rare messages only: on the sender, each one costs a thread."""
     if threading.current_thread().name != SENDER:
         _log.log(level, message, *arguments)
-    elif _log.isEnabledFor(level):
+    elif level >= _log.getEffectiveLevel():  # isEnabledFor takes a lock that dictConfig holds
         line = (level, message, *arguments)
         thread = threading.Thread(target=_log.log, args=line, name="forebay-log", daemon=True)
         with suppress(RuntimeError):  # no thread can start, as while the interpreter ends

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 from attrs import evolve
 
-from .accumulator.draft import Draft
+from .accumulator.draft import new_draft
 from .config.checks import wrong_type
 from .drafter import Drafter
 from .engine import admission, process
 from .engine.link import Link
-from .errors import InvalidTypeError, ProducerError, UndeliveredError
+from .errors import InvalidTypeError, ProducerClosedError, ProducerError, UndeliveredError
 from .producer import Producer
 from .transport.targets import Target
 from .waiting import block_on, deadline_after
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from .aio import AsyncProducer
 
 _OWN_LOGGER = "forebay"
+_OWN_LOGGERS_CHILDREN = _OWN_LOGGER + "."
 _SECONDS_TO_FLUSH = 5.0
 
 
@@ -58,6 +59,8 @@ class LogHandler(logging.Handler):
         #: Log records that were never handed to the producer, as when its buffer was full.
         self.dropped = 0
         self._drops_reported = 0
+        self._last_cause = ""
+        self._was_closed = False
         self._thread = _ThisThread()
         self._link: Link | None = None
         self._producer: Any = None
@@ -79,19 +82,23 @@ class LogHandler(logging.Handler):
         return verdict
 
     def emit(self, record: logging.LogRecord) -> None:
-        if record.name == _OWN_LOGGER:
-            _show_if_nobody_else_does(record)
+        name = record.name or ""
+        if name == _OWN_LOGGER or name.startswith(_OWN_LOGGERS_CHILDREN):
+            _show_if_nobody_else_does(record, self)
             return
         try:
             line = self.format(record) if self._json is None else self._json.format(record)
-            sent = self._send(line.encode("utf-8", "backslashreplace"), int(record.created * 1000))
-        except ProducerError:
-            sent = False
-        except Exception:
-            sent = False
+            cause = self._send(line.encode("utf-8", "backslashreplace"), int(record.created * 1000))
+        except ProducerError as error:
+            cause = str(error)
+        except Exception as error:
+            cause = f"it raised {type(error).__name__}"
             self.handleError(record)
-        if not sent:
+        if cause is not None:
             self.dropped += 1
+            self._last_cause = cause
+            if self._was_closed and process.exiting:  # no close() is left to report it
+                self._report_drops()
 
     def flush(self) -> None:
         """Wait up to 5 seconds for what was logged so far. Failures are the producer's to raise."""
@@ -106,22 +113,28 @@ class LogHandler(logging.Handler):
         Like a FileHandler, it opens again if it is still used: `dictConfig` closes every handler,
         even those that it leaves in place.
         """
+        self._was_closed = True
         if self._open_own is not None and self._producer is not None:
             producer, self._producer, self._link = self._producer, None, None
             try:
                 producer.close(_SECONDS_TO_FLUSH)
             except UndeliveredError as error:
                 process.report_loss(error)
+        self._report_drops()
+        super().close()
+
+    def _report_drops(self) -> None:
         unreported, self._drops_reported = self.dropped - self._drops_reported, self.dropped
         if unreported:
-            cause = f"dropped by the LogHandler of {self._topic!r}"
+            cause = f"dropped by the LogHandler of {self._topic!r}, last because {self._last_cause}"
             process.report_loss(UndeliveredError({cause: unreported}))
-        super().close()
 
     def _connect(self) -> Link | None:
         """None while an AsyncProducer has not been started."""
         producer = self._producer
-        if producer is None and self._open_own is not None:
+        if self._open_own is not None and (producer is None or _was_closed_at_exit(producer)):
+            if self._was_closed and process.exiting:  # nobody would close a new one
+                raise ProducerClosedError("the program is ending")
             producer = self._open_own()
         link: Link | None = producer._link
         if link is None:
@@ -131,39 +144,53 @@ class LogHandler(logging.Handler):
         self._drafter = Drafter(evolve(engine.config, value_serializer=None), engine.transport)
         engine.transport.check_topic(self._topic)
         if self._open_own is not None:
-            block_on(partial(admission.open_topic, engine, self._draft(b"", 0)))
+            only_the_topic = new_draft(self._topic, None, None, b"", 0)
+            block_on(partial(admission.open_topic, engine, only_the_topic))
         self._producer, self._link = producer, link
         return link
 
-    def _draft(self, value: bytes, timestamp_ms: int) -> Draft:
-        return self._drafter.draft(
-            self._topic, value, None, None, None, timestamp_ms, None, None, None, None
-        )
-
-    def _send(self, value: bytes, timestamp_ms: int) -> bool:
+    def _send(self, value: bytes, timestamp_ms: int) -> str | None:
+        """Return why the line was dropped, if it was."""
         thread = self._thread
         if thread.is_sending:  # a selector, a finalizer or a signal handler logs
-            return False
+            return "it was logged from inside another line's send"
         try:
             thread.is_sending = True
-            link = self._link or self._connect()
+            link = self._link
+            if link is None or not link.engine.gate.accepting:  # as after a fork
+                link = self._connect()
             if link is None:
-                return False
-            draft = self._draft(value, timestamp_ms)
+                return "the producer had not been started"
+            draft = self._drafter.draft(
+                self._topic, value, None, None, None, timestamp_ms, None, None, None, None
+            )
             gate = link.engine.gate
             if gate.try_offer(draft) is None:
-                return admission.admit_or_drop(link.live_engine(), draft) is not None
-            if gate.accumulator.just_filled is not None:
+                if admission.admit_or_drop(link.engine, draft) is None:
+                    return "buffer_memory was full"
+            elif gate.accumulator.just_filled is not None:
                 gate.help_sender()
-            return True
+            return None
         finally:
             thread.is_sending = False
 
 
-def _show_if_nobody_else_does(record: logging.LogRecord) -> None:
+def _was_closed_at_exit(producer: Producer) -> bool:
+    """Exit handlers that were registered before ours run after it, and may still log."""
+    return process.exiting and not producer._link.live_engine().gate.accepting
+
+
+def _show_if_nobody_else_does(record: logging.LogRecord, asker: LogHandler) -> None:
     """The producer's own warnings must not feed it, nor vanish because it is the only handler."""
-    handlers = [*logging.getLogger(_OWN_LOGGER).handlers, *logging.root.handlers]
+    # Not getLogger, which takes a lock that dictConfig holds while it waits for the producer.
+    logger = logging.root.manager.loggerDict.get(record.name, logging.root)
+    handlers: list[logging.Handler] = []
+    while isinstance(logger, logging.Logger):
+        handlers += [handler for handler in logger.handlers if record.levelno >= handler.level]
+        if not (logger.propagate and logger.parent):
+            break
+        logger = logger.parent
     fallback = logging.lastResort
-    alone = all(isinstance(handler, LogHandler) for handler in handlers)
+    alone = all(isinstance(each, LogHandler) for each in handlers) and handlers[:1] in ([], [asker])
     if alone and fallback is not None and record.levelno >= fallback.level:
         fallback.handle(record)

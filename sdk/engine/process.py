@@ -19,6 +19,8 @@ _PATIENCE_AT_EXIT = 10.0
 
 _engines: dict["Engine", None] = {}
 _worker_exit: Any = None
+#: True once the producers are being closed because the process is ending.
+exiting = False
 
 
 def register(engine: "Engine") -> None:
@@ -47,6 +49,8 @@ def report_loss(error: UndeliveredError | None) -> None:
 
 
 def _close_all() -> None:
+    global exiting
+    exiting = True
     interrupted = isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)
     # Newest first: its callbacks may still send through an older one.
     for engine in reversed(list(_engines)):

@@ -13,6 +13,7 @@ import pytest
 from sdk import AsyncProducer, LogHandler, Producer, ProducerError, UndeliveredError
 from sdk.testing import MemoryTarget
 from storage_local import open_store
+from tests.support.rocketmq_fake import FakeCluster
 
 
 @pytest.fixture
@@ -116,7 +117,8 @@ def test_a_full_buffer_drops_without_waiting_and_every_record_is_accounted_for(t
 
     handler.close()
     handler.close()
-    assert capsys.readouterr().err.count(f"{handler.dropped} x dropped") == 1
+    errors = capsys.readouterr().err
+    assert errors.count(f"{handler.dropped} x dropped") == 1 and "buffer_memory was full" in errors
 
 
 def test_whatever_cannot_be_sent_is_counted_and_never_raised(target, capsys):
@@ -240,3 +242,67 @@ def test_the_producers_own_warnings_neither_feed_it_nor_deadlock_a_shutdown(targ
     }
     errors = capsys.readouterr().err
     assert "still retrying" in errors and "1 record was not delivered" in errors
+
+
+@pytest.mark.parametrize("name", ["forebay", "forebay.store", "forebay.spool"])
+def test_each_own_logger_is_shown_once_and_never_sent(target, capsys, monkeypatch, name):
+    handlers = [LogHandler(target, "logs"), LogHandler(target, "other")]
+    monkeypatch.setattr(logging.root, "handlers", handlers)
+    logging.getLogger(name).warning("ours")
+    logging.getLogger("forebay_app").warning("theirs")
+    for handler in handlers:
+        handler.close()
+    assert (target.values(), capsys.readouterr().err) == ([b"theirs"] * 2, "ours\n")
+
+
+def test_a_forked_childs_first_record_survives_its_sudden_end(tmp_path):
+    source = """
+        import sdk
+        logging.root.addHandler(sdk.LogHandler(sys.argv[1], "logs", linger_ms=60_000))
+        if not os.fork():
+            logging.error("last words")
+            os._exit(0)
+        os.wait()
+    """
+    assert run_script(source, tmp_path) == ("", ["last words"])
+
+
+def test_the_last_exit_handler_can_log_and_what_comes_later_is_counted(tmp_path):
+    source = """
+        import atexit
+        atexit.register(logging.error, "registered before the import")
+        import sdk
+        logging.root.addHandler(sdk.LogHandler(sys.argv[1], "logs", linger_ms=60_000))
+        class Late:
+            def __del__(self, log=logging.root.error):
+                log("too late")
+        late = Late()
+        logging.error("first")
+    """
+    errors, values = run_script(source, tmp_path)
+    assert values == ["first", "registered before the import"]
+    assert errors == (
+        "forebay: 1 record was not delivered: 1 x dropped by the LogHandler of 'logs', "
+        "last because the program is ending\n"
+    )
+
+
+def test_a_reconfiguration_does_not_stall_a_sender_that_warns(target, capsys):
+    handler = LogHandler(target, "logs")
+    target.fail_next(6)  # long enough for "still retrying"
+    logger_for(handler).error("kept")
+    logging.root.setLevel(logging.root.level)  # this empties the loggers' caches
+    with logging._lock:  # as dictConfig does while it closes the old handlers
+        handler.close()
+    assert target.values() == [b"kept"]
+
+
+def test_rocketmq_takes_lines_and_an_empty_one_is_counted(capsys):
+    with FakeCluster() as cluster:
+        cluster.create_topic("logs")
+        handler = LogHandler(cluster.target, "logs")
+        logger_for(handler).info("a line")
+        logger_for(handler).info("")
+        handler.close()
+        assert [message.body for message in cluster.read("logs")] == [b"a line"]
+    assert "1 x dropped" in (errors := capsys.readouterr().err) and "empty body" in errors
