@@ -100,6 +100,6 @@ def _open_spool(addresses: list[tuple[str, int]], path: str, config: Config) -> 
 
 
 def _open_rocketmq(addresses: list[tuple[str, int]], config: Config) -> Transport:
-    from .rocketmq import RocketMQTransport
+    from .rocketmq.transport import RocketMQTransport
 
     return RocketMQTransport(addresses, config)

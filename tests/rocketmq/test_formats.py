@@ -110,6 +110,11 @@ def test_a_bad_route_is_a_value_error(body):
         parse_route(body)
 
 
+def test_a_route_whose_string_never_ends_is_refused_without_stalling_the_sender():
+    with pytest.raises(ValueError, match="Unterminated"):  # going back at each quote takes hours
+        parse_route(b'"' + b'\\"' * 500_000)
+
+
 def listed(route):
     return " ".join(f"{q.broker}{q.id}{'' if q.available else '!'}" for q in route.queues)
 

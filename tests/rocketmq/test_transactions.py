@@ -5,7 +5,8 @@ import pytest
 
 from sdk import Producer, ProducerError
 from sdk.errors import DeliveryError
-from tests.support.rocketmq_wire import HangUp
+from sdk.transport.rocketmq import transactions
+from tests.support.rocketmq_wire import HangUp, reply
 
 
 @pytest.mark.parametrize("acks", ["all", 0])
@@ -91,3 +92,31 @@ def test_a_slow_check_holds_up_no_send_and_is_not_asked_twice(fake, eventually):
         eventually(lambda: len(broker.endings) == 2)
     assert calls == [b"first", b"second"]
     assert [ending["commitOrRollback"] for ending in broker.endings] == ["12", "12"]
+
+
+def test_a_half_whose_reply_has_no_usable_id_fails_before_the_work_begins(fake):
+    fake.brokers["a"].script.append(lambda r, _: reply(r, 0, {"msgId": "?", "queueOffset": 0}))
+    with Producer(fake.target, retries=0) as producer, pytest.raises(DeliveryError, match="id"):
+        producer.send_half("t", b"v", partition=0)
+
+
+def test_questions_do_not_pile_up_behind_a_slow_check(fake, eventually, monkeypatch):
+    monkeypatch.setattr(transactions, "_MOST_QUESTION_BYTES", 1500)
+    broker, go_on, calls = fake.brokers["a"], threading.Event(), []
+
+    def check(message, transaction_id):
+        calls.append(message.value[0])
+        return go_on.wait(60)
+
+    with Producer(fake.target, producer_group="shop", check_transaction=check) as producer:
+        for number in range(4):
+            producer.send_half("t", bytes([number]) * 1000, partition=0)
+        eventually(lambda: broker.producers)
+        for half in broker.halves:
+            broker.check_back(half)
+        producer.send("t", b"its reply follows the questions", partition=0).result(30)
+        go_on.set()
+        eventually(lambda: len(broker.endings) >= 2)
+        broker.check_back(broker.halves[3])
+        eventually(lambda: len(broker.endings) >= 3)
+    assert calls == [0, 1, 3]

@@ -10,6 +10,5 @@ transport            the engine's contract
 """
 
 from .receipt import RocketMQReceipt, SendStatus
-from .transport import RocketMQTransport
 
-__all__ = ["RocketMQReceipt", "RocketMQTransport", "SendStatus"]
+__all__ = ["RocketMQReceipt", "SendStatus"]

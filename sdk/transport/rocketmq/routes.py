@@ -20,7 +20,8 @@ NEW_TOPIC_QUEUES = 4
 
 _WRITABLE = 2
 _MOST_QUEUES = 100_000
-_BARE_KEY = re.compile(rb'("(?:[^"\\]|\\.)*")|([{,]\s*)(-?\d+)(?=\s*:)', re.DOTALL)
+# A string is matched even if it never ends, and without going back, so that the time stays linear.
+_BARE_KEY = re.compile(rb'("(?:[^"\\]++|\\.)*+"?)|([{,]\s*)(-?\d+)(?=\s*:)', re.DOTALL)
 
 
 class Route(NamedTuple):
@@ -75,6 +76,11 @@ def _printable(name: str) -> str:
     return name
 
 
+def broker_order(name: str) -> bytes:
+    """Java compares strings by their UTF-16 units."""
+    return name.encode("utf-16-be")
+
+
 class TopicRoute:
     def __init__(self) -> None:
         self.queues: list[Queue] = []
@@ -110,7 +116,7 @@ class TopicRoute:
         self._counts.update(live)
         self.queues = [
             Queue(queue_id, name, name in live)
-            for name in sorted(self._counts, key=lambda name: name.encode("utf-16-be"))
+            for name in sorted(self._counts, key=broker_order)
             for queue_id in range(self._counts[name])
         ]
         self.partitions.update({queue: place for place, queue in enumerate(self.queues)})

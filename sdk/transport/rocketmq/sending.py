@@ -4,6 +4,7 @@ A batch too large for one request goes as several, one after another. What the b
 acknowledged is noted on the batch, so a retry sends only the rest, under the same message ids.
 """
 
+import re
 import time
 from bisect import bisect_right
 from itertools import accumulate
@@ -43,6 +44,7 @@ _PASSING_FAULTS = {
 }
 # The most that a broker adds to a message as it stores it. A batch must fit 4 MiB in that form.
 _STORED_OVERHEAD = 300
+_OFFSET_ID = re.compile(rb"[0-9A-Fa-f]{16,}")  # it ends in the position that a commit must name
 _HALF = b"\x02TRAN_MSG\x01"
 _DELAYS = b"\x02TIMER_DELAY_MS\x01", b"\x02DELAY\x01"
 
@@ -157,6 +159,8 @@ class Send(Call):
                 ack.offset_ids = reply.fields[b"msgId"]
             except (KeyError, ValueError):
                 return self._fail_at_broker("sent a reply with no offset or id", True, True)
+            if self._half and not _OFFSET_ID.fullmatch(ack.offset_ids):
+                return self._fail_at_broker("sent a reply with a malformed id", True, True)
             ack.status = status
             if self._half:
                 ack.half_offset = offset

@@ -29,6 +29,9 @@ Check = Callable[[Message, str], bool | None]
 
 # Often, so that a broker that has restarted soon knows again whom to ask.
 _HEARTBEAT_INTERVAL = 5.0
+# Each holds a whole message. A question beyond these is let go, and the broker asks it again.
+_MOST_QUESTIONS = 2000
+_MOST_QUESTION_BYTES = 32 << 20
 _ECHOED = b"tranStateTableOffset", b"commitLogOffset", b"msgId", b"transactionId"
 
 _log = logging.getLogger("forebay")
@@ -156,14 +159,17 @@ class Checker:
         self._questions: SimpleQueue[tuple[Connection, Command] | None] = SimpleQueue()
         self._answers: deque[tuple[Connection, Command, Fields | None]] = deque()
         # A broker repeats a question while a slow check runs. Two commits would make two copies.
-        self._pending: set[bytes | None] = set()
+        self._pending: dict[bytes | None, int] = {}  # by message id, the question's size
         self._closed = False
         threading.Thread(target=self._work, name="forebay-check-back", daemon=True).start()
 
     def on_request(self, connection: Connection, request: Command) -> None:
         message_id = request.fields.get(b"msgId")
-        if request.code == Ask.CHECK_TRANSACTION and message_id not in self._pending:
-            self._pending.add(message_id)
+        pending = self._pending
+        if request.code != Ask.CHECK_TRANSACTION or message_id in pending:
+            return
+        if len(pending) < _MOST_QUESTIONS and sum(pending.values()) < _MOST_QUESTION_BYTES:
+            pending[message_id] = len(request.body)
             self._questions.put((connection, request))
 
     def step(self, now: float) -> None:
@@ -172,7 +178,7 @@ class Checker:
             self._directory.find_brokers(then=self._introduce)
         while self._answers:
             connection, request, answer = self._answers.popleft()
-            self._pending.discard(request.fields.get(b"msgId"))
+            self._pending.pop(request.fields.get(b"msgId"), None)
             if answer:
                 connection.ask(_Notice(Ask.END_TRANSACTION, answer))
 
