@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ..config.checks import failed_function, wrong_type
-from ..errors import ProducerError
+from ..errors import InvalidTypeError, ProducerError
 from ..message import Message
 from .queue import Queue, Selector
 
@@ -25,6 +25,9 @@ class Choice:
         except ProducerError:
             raise
         except Exception as error:
+            if isinstance(self._selector, type):
+                name = self._selector.__name__
+                raise InvalidTypeError(f"selector is a class: pass {name}(), not {name}") from error
             raise failed_function("selector", error) from error
         if not isinstance(queue, Queue):
             raise wrong_type("the selector's result", "one of its queues", queue)

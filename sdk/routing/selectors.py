@@ -4,6 +4,7 @@ Selectors are called from many threads, under no lock. One with `pins = False` i
 healthy queues, and its records may move on a retry. Any other sees every queue and pins its record.
 """
 
+import os
 import random
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -19,6 +20,7 @@ from .queue import ANY_QUEUE, Queue
 
 # Not the module's shared generator: drawing from that would disturb a program that seeds it.
 _chance = random.Random()
+os.register_at_fork(after_in_child=_chance.seed)  # or every worker would make the same choices
 
 
 class RoundRobin:
@@ -43,7 +45,9 @@ class Random:
     pins = False
 
     def __init__(self, seed: int | None = None) -> None:
-        self._chance = random.Random(seed)
+        if seed is not None and not isinstance(seed, int):
+            raise wrong_type("seed", "an integer or None", seed)
+        self._chance = _chance if seed is None else random.Random(seed)
 
     def __call__(self, queues: Sequence[Queue], message: Message, arg: object = None) -> Queue:
         return self._chance.choice(queues)

@@ -1,6 +1,9 @@
 import random
+import subprocess
+import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -135,3 +138,18 @@ def test_the_producer_places_what_has_no_key():
     assert Murmur2()(queues(4), message(b""), None) is not ANY_QUEUE
     assert Crc32()(queues(4), message(b""), None) is ANY_QUEUE
     assert Sticky()(queues(4), message(b"k"), None) is ANY_QUEUE
+
+
+@pytest.mark.parametrize("name", ["Random", "RoundRobin"])
+def test_forked_workers_do_not_all_pick_the_same_queue(name):
+    source = f"""if True:
+        import os, sdk.routing
+        selector = sdk.routing.{name}()
+        for _ in range(3):
+            if not os.fork():
+                print(selector(range(10**9), sdk.Message("t", b"", None, (), 0)), flush=True)
+                os._exit(0)
+            os.wait()
+    """
+    picks = subprocess.check_output([sys.executable, "-c", source], cwd=Path(__file__).parents[2])
+    assert len(set(picks.split())) == 3
