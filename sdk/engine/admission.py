@@ -118,7 +118,8 @@ def _defer(
 ) -> Draft:
     assert draft.deferral is not None
     message, until_when = draft.deferral
-    if not engine.transport.limits.routes_are_local:
+    limits = engine.transport.limits
+    if limits.queues_belong_to_brokers or not limits.routes_are_local:
         deferred = redraft(engine.transport.defer(message, until_when))
         deferred.choice = draft.choice
         deferred.alone = True

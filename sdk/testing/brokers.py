@@ -19,9 +19,11 @@ from ..message import Delay, Half, Message
 from ..receipt import Ack, Receipt
 from ..routing.queue import Queue
 from ..transport.base import Delivered, Event, Failed, Limits, Routed, Shipment, Transport
+from ..transport.rocketmq import rules
+from ..transport.rocketmq.receipt import RequestAck, SendStatus
 from ..waiting import Wait, Wake, until
 from .clock import ManualClock
-from .ledger import Ledger, hiding_header
+from .ledger import Ledger, SentBatch, hiding_header, is_delayed
 
 
 @frozen
@@ -50,6 +52,8 @@ class Script:
     ledger: Ledger = Factory(Ledger)
     faults: deque[Fault] = Factory(deque)
     queue_counts: dict[str, int] = Factory(dict)
+    #: How many message ids have been given out.
+    messages: int = 0
     lock: threading.Lock = Factory(threading.Lock)
 
     def take_fault(self, broker: str) -> Fault | None:
@@ -148,23 +152,52 @@ class MemoryTransport(Transport):
             wait_ms = self._config.request_timeout_ms
             fault = Fault("request_timeout_ms ran out", stored=fault is None or fault.stored)
         batch.on_the_wire = not broker.down
-        offset = self._enter(batch, fault)
+        ack = self._enter(batch, fault)
 
         now = self.clock.now()
         # Rounded up, so that the latency which the producer measures is never below the script's.
         arrival = nextafter(now + wait_ms / 1000, inf) if wait_ms else now
         if fault is None or (one_way and not broker.down):  # one-way, a refusal is never heard
-            return arrival, Delivered([batch], Ack(None if one_way else offset))
+            return arrival, Delivered([batch], ack)
         return arrival, Failed([batch], fault.reason, fault.retriable, fault.stored)
 
-    def _enter(self, batch: ProducerBatch, fault: Fault | None) -> int | None:
-        """Return the batch's offset. Kafka knows a batch that it has stored; RocketMQ does not."""
-        earlier: int | None = None if self.limits.queues_belong_to_brokers else batch.note
-        store = earlier is None and (fault is None or fault.stored)
-        error = None if fault is None else fault.reason
-        offset = self._script.ledger.enter(
-            batch.topic, batch.queue, bytes(batch.seal()), self._script.clock.now_ms(), store, error
+    def _enter(self, batch: ProducerBatch, fault: Fault | None) -> Ack:
+        """Kafka knows a batch that it has stored, and stores it once."""
+        if batch.note is not None:
+            self._record(batch, fault, store=False)
+        elif (sent := self._record(batch, fault)).stored:
+            batch.note = sent.records[0].offset
+        return Ack(None if self._config.acks == 0 else batch.note)
+
+    def _record(self, batch: ProducerBatch, fault: Fault | None, store: bool = True) -> SentBatch:
+        script, queue = self._script, batch.queue
+        queues_before = list(script.brokers).index(queue.broker) * script.queue_counts[batch.topic]
+        return script.ledger.enter(
+            batch,
+            queues_before + queue.id,
+            script.clock.now_ms(),
+            store and (fault is None or fault.stored),
+            None if fault is None else fault.reason,
         )
-        if store:
-            batch.note = offset
-        return offset if store else earlier
+
+
+class ClusterTransport(MemoryTransport):
+    """It has RocketMQ's rules and receipts, so that code which passes a test also works there."""
+
+    def check_topic(self, topic: str) -> None:
+        rules.check_topic(topic)
+
+    def check_message(self, message: Message) -> None:
+        rules.check_message(message)
+
+    def _enter(self, batch: ProducerBatch, fault: Fault | None) -> Ack:
+        """A batch that is sent again is stored again, under the same message ids."""
+        if batch.note is None:
+            batch.note = self._script.messages
+            self._script.messages += batch.record_count
+        sent = self._record(batch, fault)
+        one_way = self._config.acks == 0
+        offset = None if one_way or is_delayed(sent.records[0]) else sent.records[0].offset
+        status = None if one_way else SendStatus.SEND_OK
+        count = batch.record_count
+        return RequestAck(offset, count, batch.queue, sent.partition, b"%032X", batch.note, status)

@@ -8,8 +8,8 @@ from attrs import field, frozen
 from storage_local.records.decoder import decode_batch
 from storage_local.records.tags import TAG_HEADER
 
+from ..accumulator.batch import ProducerBatch
 from ..message import Delay, Half, Header
-from ..routing.queue import Queue
 
 _DELAY_HEADER = "forebay.testing.delay"
 _HALF_HEADER = "forebay.testing.half"
@@ -29,6 +29,7 @@ class SentRecord:
     partition: int
     offset: int | None
     broker: str
+    queue_id: int
     _visible_at_ms: float = field(repr=False, eq=False)
     _transaction: str | None = field(repr=False, eq=False)
 
@@ -40,6 +41,7 @@ class SentBatch:
     topic: str
     partition: int
     broker: str
+    queue_id: int
     records: list[SentRecord]
     size: int
     sent_at_ms: float
@@ -54,18 +56,22 @@ def hiding_header(until: Delay | Half) -> Header:
     return _HALF_HEADER, until.transaction_id.encode()
 
 
+def is_delayed(record: SentRecord) -> bool:
+    return record._visible_at_ms > -inf
+
+
 class Ledger:
     def __init__(self) -> None:
         self.attempts: list[SentBatch] = []
         #: Whether each settled transaction was committed.
         self.verdicts: dict[str, bool] = {}
-        self._next_offsets: Counter[tuple[str, Queue]] = Counter()
+        self._next_offsets: Counter[tuple[str, int]] = Counter()
 
     def enter(
-        self, topic: str, queue: Queue, sealed: bytes, now_ms: float, store: bool, error: str | None
-    ) -> int | None:
-        """Return the batch's base offset, if it is stored."""
-        base = self._next_offsets[topic, queue] if store else None
+        self, batch: ProducerBatch, partition: int, now_ms: float, store: bool, error: str | None
+    ) -> SentBatch:
+        topic, queue, sealed = batch.topic, batch.queue, bytes(batch.seal())
+        base = self._next_offsets[topic, partition] if store else None
         records = []
         for record in decode_batch(sealed):
             headers = dict(record.headers)
@@ -78,19 +84,19 @@ class Ledger:
                     [header for header in record.headers if header[0] not in _OWN_HEADERS],
                     record.tag,
                     record.timestamp_ms,
-                    queue.id,
+                    partition,
                     None if base is None else base + record.offset,
                     queue.broker,
+                    queue.id,
                     now_ms + float(headers.get(_DELAY_HEADER) or -inf),
                     None if transaction is None else transaction.decode(),
                 )
             )
         if store:
-            self._next_offsets[topic, queue] += len(records)
-        self.attempts.append(
-            SentBatch(topic, queue.id, queue.broker, records, len(sealed), now_ms, store, error)
-        )
-        return base
+            self._next_offsets[topic, partition] += len(records)
+        place = topic, partition, queue.broker, queue.id
+        self.attempts.append(SentBatch(*place, records, len(sealed), now_ms, store, error))
+        return self.attempts[-1]
 
     def is_visible(self, record: SentRecord, now_ms: float) -> bool:
         if record._transaction is not None:

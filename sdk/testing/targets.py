@@ -10,8 +10,9 @@ from ..config.checks import wrong_type
 from ..config.producer import Config
 from ..errors import InvalidValueError, UndeliveredError
 from ..transport.base import Limits, SharedTarget, Transport
+from ..transport.rocketmq.routes import broker_order
 from ..waiting import block_on
-from .brokers import Broker, Fault, MemoryTransport, Script
+from .brokers import Broker, ClusterTransport, Fault, MemoryTransport, Script
 from .ledger import SentBatch, SentRecord
 
 _LIKE_KAFKA = Limits(in_flight_per_queue=1, routes_are_local=True)
@@ -19,6 +20,7 @@ _LIKE_ROCKETMQ = Limits(
     in_flight_per_queue=1,
     unpinned_in_flight_per_queue=1024,
     queues_belong_to_brokers=True,
+    checks_messages=True,
     routes_are_local=True,
 )
 
@@ -33,7 +35,6 @@ class MemoryTarget(SharedTarget):
 
     def __init__(self, *, auto_advance: bool = True) -> None:
         self._script = Script({"memory": Broker()}, _LIKE_KAFKA, auto_advance)
-        self._queues_per_broker = 1
 
     @property
     def now_ms(self) -> float:
@@ -104,8 +105,7 @@ class MemoryTarget(SharedTarget):
                 block_on(partial(connection.engine.close, timeout=0))
 
     def _connect(self, config: Config) -> Transport:
-        count = config.store.num_partitions or self._queues_per_broker
-        return MemoryTransport(self._script, config, count)
+        return MemoryTransport(self._script, config, config.store.num_partitions or 1)
 
     def _settle(self) -> None:
         block_on(self._script.clock.settle)
@@ -122,6 +122,7 @@ class MemoryTarget(SharedTarget):
 class MemoryCluster(MemoryTarget):
     """Several brokers that act as RocketMQ's do. Each has its own queues of every topic.
 
+    It refuses what RocketMQ cannot carry, and gives RocketMQ's receipts.
     An unpinned record may be retried on another broker, and a lost answer leads to a duplicate.
     """
 
@@ -130,10 +131,18 @@ class MemoryCluster(MemoryTarget):
     ) -> None:
         if isinstance(brokers, str) or not isinstance(brokers, Iterable):
             raise wrong_type("brokers", "a list of names", brokers)
-        self._script = Script({name: Broker() for name in brokers}, _LIKE_ROCKETMQ, auto_advance)
+        names = list(brokers)
+        for name in names:
+            if not isinstance(name, str):
+                raise wrong_type("a broker's name", "a string", name)
+        names.sort(key=broker_order)
+        self._script = Script({name: Broker() for name in names}, _LIKE_ROCKETMQ, auto_advance)
         if not self._script.brokers:
             raise InvalidValueError("a cluster needs at least one broker")
         self._queues_per_broker = _count("queues_per_broker", queues_per_broker)
+
+    def _connect(self, config: Config) -> Transport:
+        return ClusterTransport(self._script, config, self._queues_per_broker)
 
 
 def _amount(name: str, value: float) -> float:

@@ -30,7 +30,7 @@ def cluster():
 
 
 def place(sent):
-    return sent.broker, sent.partition
+    return sent.broker, sent.queue_id
 
 
 def brokers_tried(cluster, producer, sends=24, every_ms=10):
@@ -214,3 +214,8 @@ def test_a_machine_room_is_preferred_until_it_fails():
         cluster.take_down("east@a")
         cluster.take_down("east@b")
         assert brokers_tried(cluster, producer) == {"east@a": 1, "east@b": 1, "west@c": 24}
+
+
+def test_a_selectors_class_in_place_of_a_selector_is_named(cluster):
+    with pytest.raises(TypeError, match=r"pass ByHash\(\), not ByHash"):
+        Producer(cluster, selector=ByHash).send("t", b"x", arg=1)

@@ -215,3 +215,26 @@ def test_leaving_the_target_closes_its_producers():
 def test_misuse_is_named(target, misuse, said):
     with pytest.raises(ProducerError, match=said):
         misuse(target)
+
+
+@pytest.mark.parametrize("delay_ms", [None, 10])
+def test_a_cluster_counts_queues_and_gives_receipts_as_rocketmq_does(delay_ms):
+    with MemoryCluster(["b", "a"]) as cluster:
+        cluster.fail_next()
+        producer = Producer(cluster)
+        receipts = [producer.send("t", b"x", partition=5, delay_ms=delay_ms).result() for _ in "12"]
+        cluster.advance(ms=10)
+        for each in (*receipts, *cluster.records(), *cluster.attempts()):
+            assert (each.partition, each.broker, each.queue_id) == (5, "b", 1)
+        assert [each.offset for each in receipts] == ([None, None] if delay_ms else [0, 1])
+        assert len({each.message_id for each in receipts}) == len(cluster.records()) == 2
+        assert receipts[0].status == "SEND_OK"
+
+
+@pytest.mark.parametrize(
+    ("record", "said"),
+    [(("a.b", b"x"), "'.'"), (("t", b""), "empty"), (("t", b"x", b"\1"), "0x01")],
+)
+def test_a_cluster_refuses_what_rocketmq_would(record, said):
+    with MemoryCluster(["a"]) as cluster, pytest.raises(ProducerError, match=said):
+        Producer(cluster).send(*record)
