@@ -50,11 +50,12 @@ class AsyncIntake:
         if not self._started:
             raise ProducerClosedError(NOT_STARTED)
         is_quick = not (self._careful_sends or self._turn_is_over())
-        plain = None is headers is partition is timestamp_ms is selector is arg is tag is delay_ms
-        delivery = self._gate.try_shortcut(topic, value, key) if is_quick and plain else None
-        if delivery is not None:
-            self._quick_sends += 1
-            return delivery
+        plain = is_quick and headers is None and partition is None and timestamp_ms is None
+        if plain and selector is None and arg is None and tag is None and delay_ms is None:
+            delivery = self._gate.try_shortcut(topic, value, key)
+            if delivery is not None:
+                self._quick_sends += 1
+                return delivery
         draft = self._drafter.draft(
             topic, value, key, headers, partition, timestamp_ms, selector, arg, tag, delay_ms
         )

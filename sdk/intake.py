@@ -34,7 +34,8 @@ class Intake:
         `buffer_memory`.
         """
         gate = self._gate
-        if None is headers is partition is timestamp_ms is selector is arg is tag is delay_ms:
+        plain = headers is None and partition is None and timestamp_ms is None
+        if plain and selector is None and arg is None and tag is None and delay_ms is None:
             delivery = gate.try_shortcut(topic, value, key)
             if delivery is not None:
                 return delivery
