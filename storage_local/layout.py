@@ -8,14 +8,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from itertools import chain
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
 
 from attrs import Factory, define, frozen
 
 from .errors import CodecError, DamageError, StoreError
 from .fs import FileSystem
-from .records.decoder import decode_stored
-from .records.header import CODEC_MASK, BatchHeader
+from .records.decoder import StoredBatch as StoredBatch
+from .records.header import CODEC_MASK
 from .records.record import Record
 from .records.tags import Tags
 from .topics import Topic
@@ -23,24 +23,6 @@ from .topics import Topic
 Buffers = Sequence[bytearray | memoryview]
 #: For a topic's name and a partition: the first offset that retention must keep, if any.
 Hold = Callable[[str, int], int | None]
-
-
-class StoredBatch(NamedTuple):
-    """A batch whose CRC was right, and where it was found."""
-
-    header: BatchHeader
-    data: memoryview
-    path: str
-    position: int
-
-    def records(self, from_offset: int = 0, control: bool = False) -> list[Record]:
-        """Transaction markers are left out unless `control` is set."""
-        return decode_stored(self, from_offset, control)
-
-    def tagged(self, tags: Tags, from_offset: int = 0) -> list[Record]:
-        """The records that pass a tag filter."""
-        records = decode_stored(self, from_offset)
-        return records if tags is None else [record for record in records if record.tag in tags]
 
 
 class Cursor(ABC):

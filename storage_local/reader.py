@@ -12,7 +12,6 @@ from .directory import DEFAULT_LAYOUT, layout_class, read_marker
 from .errors import InvalidArgumentError, StoreError, UnknownTopicError, disk_error
 from .journal import recovery
 from .layout import Cursor, Layout, Site, StoredBatch
-from .records.decoder import decode_stored
 from .records.record import Record
 from .records.tags import parse_tags
 from .topics import INT64_MAX, MAX_PARTITIONS, Catalog, Topic, check_number, check_topic_name
@@ -94,9 +93,8 @@ class StoreReader:
             with suppress(UnknownTopicError):  # raised below, unless we are to wait for it
                 offset = max(offset, replay_offset(self, topic, partition, since_ms))
         batches = self._batches(topic, partition, offset, follow, tags)
-        if wanted is None:  # no interpreted step for each batch, since batches may be tiny
-            return chain.from_iterable(map(decode_stored, batches, repeat(offset)))
-        return chain.from_iterable(batch.tagged(wanted, offset) for batch in batches)
+        # No interpreted step for each batch, since batches may be tiny.
+        return chain.from_iterable(map(StoredBatch.tagged, batches, repeat(wanted), repeat(offset)))
 
     def read_batches(
         self, topic: str, partition: int, offset: int = 0, *, follow: bool = False

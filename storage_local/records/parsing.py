@@ -4,6 +4,8 @@ This leaf knows the layout of a record and nothing about batches. Tests hold the
 records and the same errors.
 """
 
+import sys
+
 from .header import Bytes
 from .record import Headers, Record
 
@@ -11,10 +13,16 @@ _INT64 = range(-(2**63), 2**63)
 
 
 def parse_records(
-    data: Bytes, count: int, base_offset: int, base_timestamp: int, max_headers: int, start: int = 0
+    data: Bytes,
+    count: int,
+    base_offset: int,
+    base_timestamp: int,
+    max_headers: int,
+    start: int = 0,
+    end: int = sys.maxsize,
 ) -> list[Record]:
-    """Parse exactly `count` records that fill `data` from `start`, or raise ValueError."""
-    cursor = _Cursor(bytes(data[start:]), max_headers)
+    """Parse exactly `count` records that fill `data[start:end]`, or raise ValueError."""
+    cursor = _Cursor(bytes(data[start:end]), max_headers)
     records = []
     for _ in range(count):
         records.append(cursor.record(base_offset, base_timestamp))

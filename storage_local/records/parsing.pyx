@@ -5,7 +5,7 @@ from cpython.bytes cimport PyBytes_FromStringAndSize
 from cpython.ref cimport Py_INCREF
 from cpython.tuple cimport PyTuple_New, PyTuple_SET_ITEM
 from cpython.unicode cimport PyUnicode_1BYTE_DATA, PyUnicode_DecodeUTF8, PyUnicode_GET_LENGTH
-from libc.stdint cimport INT64_MAX, INT64_MIN, int64_t, uint8_t, uint64_t
+from libc.stdint cimport INT64_MAX, INT64_MIN, SIZE_MAX, int64_t, uint8_t, uint64_t
 from libc.string cimport memcmp
 
 from .record cimport Record
@@ -26,7 +26,7 @@ cdef struct Cursor:
 
 cpdef list parse_records(
     data, Py_ssize_t count, int64_t base_offset, int64_t base_timestamp, int64_t max_headers,
-    size_t start=0,
+    size_t start=0, size_t end=SIZE_MAX,
 ):
     cdef Py_buffer view
     cdef Cursor cursor
@@ -35,8 +35,9 @@ cpdef list parse_records(
     cdef Record record = None
     PyObject_GetBuffer(data, &view, PyBUF_SIMPLE)
     try:
-        cursor.position = <const uint8_t*>view.buf + min(start, <size_t>view.len)
-        cursor.data_end = <const uint8_t*>view.buf + view.len
+        end = min(end, <size_t>view.len)
+        cursor.position = <const uint8_t*>view.buf + min(start, end)
+        cursor.data_end = <const uint8_t*>view.buf + end
         cursor.offset_delta = -1
         cursor.headers_left = max_headers
         for _ in range(count):

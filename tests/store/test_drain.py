@@ -104,7 +104,9 @@ def test_the_twins_find_the_same_sound_batches():
         for data in (whole, *outside_crc, *(mutated(rng, whole) for _ in range(200))):
             arguments = data, "path", 100, first - rng.choice((0, 0, 1)), gaps_until
             found = scanning.sound_batches(*arguments)
-            assert found == python_twin(scanning).sound_batches(*arguments)
+            expected = python_twin(scanning).sound_batches(*arguments)
+            assert found == expected
+            assert [each.records() for each in found] == [each.records() for each in expected]
             counts.add(len(found))
     assert counts >= {0, 1, 4}
     assert scanning.sound_batches(whole, "path", 0, 2**63, 2**64) == []
