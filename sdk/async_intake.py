@@ -50,8 +50,10 @@ class AsyncIntake:
         if not self._started:
             raise ProducerClosedError(NOT_STARTED)
         is_quick = not (self._careful_sends or self._turn_is_over())
-        plain = is_quick and headers is None and partition is None and timestamp_ms is None
-        if plain and selector is None and arg is None and tag is None and delay_ms is None:
+        if (
+            is_quick and headers is None and partition is None and timestamp_ms is None
+            and selector is None and arg is None and tag is None and delay_ms is None
+        ):  # fmt: skip
             delivery = self._gate.try_shortcut(topic, value, key)
             if delivery is not None:
                 self._quick_sends += 1

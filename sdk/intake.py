@@ -34,8 +34,10 @@ class Intake:
         `buffer_memory`.
         """
         gate = self._gate
-        plain = headers is None and partition is None and timestamp_ms is None
-        if plain and selector is None and arg is None and tag is None and delay_ms is None:
+        if (
+            headers is None and partition is None and timestamp_ms is None
+            and selector is None and arg is None and tag is None and delay_ms is None
+        ):  # fmt: skip
             delivery = gate.try_shortcut(topic, value, key)
             if delivery is not None:
                 return delivery

@@ -14,6 +14,7 @@ from ..clock import Clock
 from ..delivery import Delivery
 
 _BYTES_BETWEEN_YIELDS = 1 << 20
+_MOST_BATCHES = 128  # between yields; the objects of many more would set off the garbage collector
 # Then the sender compresses the batch itself: a signal handler that waits for that very batch may
 # have interrupted the thread that has it.
 _LONGEST_LOAN = 0.1
@@ -109,7 +110,7 @@ class Gate:
             batch, accumulator.just_filled = accumulator.just_filled, None
             if batch is None:
                 return
-            self.filled_since_drain += batch.cost
+            self.filled_since_drain += max(batch.cost, _BYTES_BETWEEN_YIELDS // _MOST_BATCHES)
             lent = self._should_compress(batch)
             if lent:
                 batch.ready_at = self._clock.now() + _LONGEST_LOAN
