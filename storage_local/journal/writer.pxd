@@ -1,6 +1,7 @@
 cimport cython
 
 from ..records.builder cimport BatchBuilder
+from .labels cimport free_slot, label_slot
 
 cdef class Journal
 
@@ -9,19 +10,21 @@ cdef class Journal
 cdef class JournalSlot:
     cdef readonly BatchBuilder builder
     cdef Journal _journal
-    cdef object _start, _size, _view, _marker, _progress, _sequence
+    cdef object _start, _size, _view, _progress
+    cdef long long _sequence
     cdef bint _in_use
 
-    cdef _occupy(self, bytes label, sequence, Py_ssize_t capacity, timestamp_ms)
+    @cython.locals(journal=Journal)
+    cdef _occupy(self, Py_ssize_t capacity, str topic, partition, timestamp_ms)
     cdef _vacate(self)
 
 
 @cython.final
 cdef class Journal:
     cdef readonly str path
-    cdef object _id, _marker, _directory, _codec_id, _sequence, _view, _resizing
-    cdef long long _limit, _lent, _in_use
-    cdef int _lock_fd
+    cdef object _directory, _view, _resizing
+    cdef long long _id, _sequence, _limit, _lent, _in_use
+    cdef int _codec_id, _lock_fd
     cdef list _gaps
     cdef dict _free
     cdef bint _has_disowned, _closed
@@ -31,6 +34,7 @@ cdef class Journal:
     cpdef bint has_room(self, Py_ssize_t capacity) except -1
     @cython.locals(gaps=list, start=Py_ssize_t)
     cdef Py_ssize_t _size_for(self, Py_ssize_t capacity) except -1
+    @cython.locals(free=list)
     cpdef release(self, JournalSlot slot)
     @cython.locals(slot=JournalSlot)
     cdef _join_gaps(self)

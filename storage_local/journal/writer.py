@@ -11,16 +11,12 @@ import threading
 import time
 from contextlib import suppress
 
-from crc32c import crc32c
-
 from ..errors import disk_error
 from ..records.builder import BatchBuilder
-from .format import BATCH_AT, DIRECTORY, LABEL, LABEL_AT, MARKER_SIZE, file_name, marker, stamp
+from .format import BATCH_AT, DIRECTORY, LABEL_AT, MARKER_SIZE, file_name, stamp
+from .labels import free_slot, label_slot
 
-_FREE = bytes(MARKER_SIZE)
-_NO_PROGRESS = bytes(LABEL_AT - MARKER_SIZE)
 _ZEROS_AT_A_TIME = 1 << 20
-_KEEP_GIL = 0
 
 
 class JournalSlot:
@@ -29,7 +25,6 @@ class JournalSlot:
         self._start = start
         self._size = len(view)
         self._view = view
-        self._marker = view[:MARKER_SIZE]
         self._progress = view[MARKER_SIZE:LABEL_AT]
         self._in_use = False
 
@@ -42,22 +37,21 @@ class JournalSlot:
         self._vacate()
         self._journal._has_disowned = True
 
-    def _occupy(self, label: bytes, sequence: int, capacity: int, timestamp_ms: int) -> None:
-        self._sequence = sequence
-        self._view[MARKER_SIZE : LABEL_AT + len(label)] = _NO_PROGRESS + label
-        self.builder = BatchBuilder(
-            self._view[BATCH_AT : BATCH_AT + capacity],
-            timestamp_ms,
-            self._progress,
-            crc32c(label, 0, _KEEP_GIL),
-        )
-        self._marker[:] = self._journal._marker
+    def _occupy(self, capacity: int, topic: str, partition: int, timestamp_ms: int) -> None:
+        journal = self._journal
+        journal._sequence = self._sequence = journal._sequence + 1
+        checksum = label_slot(
+            self._view, journal._id, self._sequence, timestamp_ms, partition, journal._codec_id,
+            topic,
+        )  # fmt: skip
+        room = self._view[BATCH_AT : BATCH_AT + capacity]
+        self.builder = BatchBuilder(room, timestamp_ms, self._progress, checksum)
         self._in_use = True
         self._journal._in_use += 1
 
     def _vacate(self) -> None:
         if self._in_use:
-            self._marker[:] = _FREE
+            free_slot(self._view)
             self._in_use = False
             self._journal._in_use -= 1
 
@@ -65,7 +59,6 @@ class JournalSlot:
 class Journal:
     def __init__(self, root: str, limit: int, codec_id: int) -> None:
         self._id = int.from_bytes(os.urandom(8), "big") >> 1
-        self._marker = marker(self._id)
         self._directory = os.path.join(root, DIRECTORY)
         self._limit = limit
         self._codec_id = codec_id
@@ -91,10 +84,7 @@ class Journal:
         free = self._free.get(size)
         slot = free.pop() if free else self._new_slot(size)
         if slot is not None:
-            self._sequence += 1
-            name = topic.encode()
-            label = LABEL.pack(self._sequence, timestamp_ms, partition, self._codec_id, len(name))
-            slot._occupy(label + name, self._sequence, capacity, timestamp_ms)
+            slot._occupy(capacity, topic, partition, timestamp_ms)
             self._lent += 1
         return slot
 
@@ -111,7 +101,10 @@ class Journal:
     def release(self, slot: JournalSlot) -> None:
         slot._vacate()
         self._lent -= 1
-        self._free.setdefault(slot._size, []).append(slot)
+        free = self._free.get(slot._size)
+        if free is None:
+            free = self._free[slot._size] = []
+        free.append(slot)
 
     def sync_disowned(self) -> None:
         """Call before storing more. Power loss must not revive a record that was sent again."""

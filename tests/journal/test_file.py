@@ -10,10 +10,12 @@ import pytest
 
 from sdk import BufferFullError, Producer
 from storage_local import open_store
+from storage_local.journal import labels
 from storage_local.journal.format import BATCH_AT, find_entries, id_in
 from storage_local.journal.writer import Journal
 from storage_local.records.builder import encode_headers
 from tests.support.programs import eventually, run, stored
+from tests.support.twins import needs_compiled, python_twin
 
 PAGE = 4096
 MOUNTS = ("unshare", "--mount", "--propagation", "private")
@@ -65,6 +67,19 @@ def test_slots_never_overlap_however_the_file_is_cut_and_joined(tmp_path):
             found = find_entries(file.read_bytes(), id_in(file.name))
             assert sorted(entry.records for entry in found) == sorted(lent.values())
     journal.close()
+
+
+@needs_compiled(labels)
+@pytest.mark.parametrize("topic", ["t", "x" * 249], ids=len)
+def test_the_twins_label_a_slot_alike(topic):
+    seen = []
+    for twin in (labels, python_twin(labels)):
+        slot = memoryview(bytearray(b"\xaa" * 400))
+        checksum = twin.label_slot(slot, 2**62 + 7, 2**40 + 1, 2**63 - 1, 99_999, 3, topic)
+        labelled = bytes(slot)
+        twin.free_slot(slot)
+        seen.append((checksum, labelled, bytes(slot)))
+    assert seen[0] == seen[1]
 
 
 def test_a_half_written_or_damaged_record_never_appears(tmp_path):
