@@ -18,6 +18,7 @@ from ..tuning.sweep import (
     DEFAULT,
     batch_sizes_for,
     installed_codecs,
+    keeps_up,
     recommend,
     sweep,
 )
@@ -112,7 +113,7 @@ def tune(
     if chosen is not None:
         default = next((each for each in forecasts if each.setting == DEFAULT), None)
         click.echo("\n" + advice(chosen, default, limit_ms))
-    if plot is not None:
+    if plot is not None and any(map(keeps_up, forecasts)):  # or there is no point to draw
         from ..tuning.plot import draw
 
         draw(forecasts, chosen, limit_ms, described).savefig(plot)
@@ -124,6 +125,8 @@ def tune(
 def _check_plot(path: str) -> None:
     if Path(path).suffix.lower() not in _PLOT_FORMATS:
         raise click.UsageError(f"--plot needs a name that ends in {', '.join(_PLOT_FORMATS)}")
+    if not Path(path).parent.is_dir():
+        raise click.UsageError(f"--plot: there is no directory {printable(str(Path(path).parent))}")
     if find_spec("matplotlib") is None:
         raise click.ClickException("--plot needs a library: pip install 'forebay[plot]'")
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from attrs import asdict
 
 from ..tuning.simulation import Forecast
-from ..tuning.sweep import DEFAULT, WORTHWHILE_SAVING, keeps_up, meets
+from ..tuning.sweep import DEFAULT, WORTHWHILE_SAVING, is_overloaded, keeps_up, meets
 
 _HEADING = (
     "linger_ms", "batch_size", "codec", "median ms", "worst ms", "records/batch", "batches/s",
@@ -64,8 +64,10 @@ def advice(chosen: Forecast, default: Forecast | None, limit_ms: float) -> str:
 
 def why_nothing_fits(forecasts: Sequence[Forecast], limit_ms: float) -> str:
     latencies = [each.worst_ms for each in forecasts if keeps_up(each)]
-    if not latencies:
+    if all(map(is_overloaded, forecasts)):
         return "no setting keeps up with this rate; share it among several producers"
+    if not latencies:
+        return "no setting keeps this traffic within the default buffer_memory; send() would block"
     return f"no setting meets {limit_ms:g} ms; the quickest needs {_rounded(min(latencies))} ms"
 
 

@@ -22,7 +22,7 @@ def draw(
     figure = Figure(figsize=(10, 4.2), dpi=120, layout="constrained")
     figure.suptitle(title, parse_math=False)
     written, batches = figure.subplots(1, 2, sharex=True)
-    shown_codec = (chosen or forecasts[0]).setting.compression_type
+    shown_codec = (chosen or next(filter(keeps_up, forecasts))).setting.compression_type
     for codec, group in groupby(forecasts, lambda each: each.setting.compression_type):
         curve = _curve(list(group))
         latencies = [each.worst_ms for each in curve]

@@ -16,6 +16,7 @@ from attrs import asdict, frozen
 from storage_local.records.builder import encode_headers
 
 from ..accumulator.accumulator import Accumulator
+from ..accumulator.batch import ProducerBatch
 from ..accumulator.dispatcher import Dispatcher
 from ..accumulator.draft import new_draft
 from ..accumulator.tally import FULL
@@ -36,6 +37,8 @@ _ENOUGH_BYTES = 1 << 20
 _FEWEST_BATCHES = 4
 _FEWEST_BURSTS = 40
 _MOST_RECORDS = 60_000
+# Later batches are taken to shrink as these did, or bursts of large records would take minutes.
+_MOST_BYTES_COMPRESSED = 2 << 20
 
 _QUANTILES = [-log((rank + 0.5) / _FEWEST_BURSTS) for rank in range(_FEWEST_BURSTS)]
 
@@ -85,6 +88,8 @@ class Forecast:
     load: float
     #: The share of batches that left because they were full. The others had lingered.
     full_share: float
+    #: The default buffer_memory ran out, so send() would block. The run was cut short there.
+    overflows: bool
 
     @property
     def bytes_per_second(self) -> float:
@@ -103,10 +108,11 @@ def simulate(
         median_ms=1000 * statistics.median(run.latencies),
         worst_ms=1000 * max(run.latencies),
         records_per_batch=figures["records-per-batch-avg"],
-        bytes_per_batch=figures["batch-size-avg"],
+        bytes_per_batch=run.written_bytes / figures["batch-total"],
         batches_per_second=traffic.rate / figures["records-per-batch-avg"],
         load=(machine.send + run.busy / records) * traffic.rate,
         full_share=closed[FULL] / sum(closed.values()),
+        overflows=run.overflowed,
     )
 
 
@@ -123,7 +129,8 @@ class _Run:
         #: When each record that has not been delivered was sent, oldest first.
         self._sent: deque[float] = deque()
         self._sender_free_at = 0.0
-        self._raw_bytes = 0
+        self._raw_bytes = self.written_bytes = 0
+        self.overflowed = False
         self.latencies: list[float] = []
         self.busy = 0.0
 
@@ -148,7 +155,8 @@ class _Run:
             draft = new_draft("sample", lines[line], None, _NO_HEADERS, int(now * 1000))
             line = (line + 1) % len(lines)
             last_send_ended = now + sending
-            if accumulator.admit(topic, draft, now) is None:  # the sender is hopelessly behind
+            if accumulator.admit(topic, draft, now) is None:
+                self.overflowed = True
                 self._turn(max(now, self._sender_free_at))
                 return
             sent.append(now)
@@ -163,14 +171,23 @@ class _Run:
             and (self._raw_bytes >= _ENOUGH_BYTES or len(self.latencies) >= _MOST_RECORDS)
         )
 
+    def _written_size(self, batch: ProducerBatch) -> int:
+        if self._raw_bytes < _MOST_BYTES_COMPRESSED:
+            size = len(batch.seal())
+        else:
+            size = round(batch.size * self.written_bytes / self._raw_bytes)
+        self._raw_bytes += batch.size
+        self.written_bytes += size
+        return size
+
     def _turn(self, now: float) -> None:
         for _, _, batches in self._dispatcher.drain(now):
             work = sum(
-                self._machine.work(self._codec, each.size, len(each.seal())) for each in batches
+                self._machine.work(self._codec, each.size, self._written_size(each))
+                for each in batches
             )
             self.busy += work
             self._sender_free_at = done = now + work + self._machine.turn / 2
             for batch in batches:
-                self._raw_bytes += batch.size
                 self.latencies += [done - self._sent.popleft() for _ in range(batch.record_count)]
             self._dispatcher.delivered(Delivered(batches, _DELIVERED), done)

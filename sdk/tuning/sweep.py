@@ -39,8 +39,12 @@ def sweep(
     ]
 
 
+def is_overloaded(forecast: Forecast) -> bool:
+    return forecast.load >= _MOST_LOAD
+
+
 def keeps_up(forecast: Forecast) -> bool:
-    return forecast.load < _MOST_LOAD
+    return not (is_overloaded(forecast) or forecast.overflows)
 
 
 def meets(forecast: Forecast, limit_ms: float) -> bool:
@@ -56,9 +60,9 @@ def recommend(forecasts: Sequence[Forecast], limit_ms: float) -> Forecast | None
     fitting = [each for each in fitting if each.load <= lightest + _MOST_EXTRA_LOAD]
     fewest = min(each.bytes_per_second for each in fitting)
     lean = [each for each in fitting if each.bytes_per_second * (1 - WORTHWHILE_SAVING) <= fewest]
-    quickest = min(each.median_ms for each in lean)
+    quickest = min(each.worst_ms for each in lean)  # in bursts, a long linger hides from the median
     # Timings differ by a hair from run to run, so they must not settle a near tie.
-    quick = [each for each in lean if each.median_ms <= 1.1 * quickest + 0.2]
+    quick = [each for each in lean if each.worst_ms <= 1.1 * quickest + 0.2]
     return min(quick, key=lambda each: each.batches_per_second)
 
 

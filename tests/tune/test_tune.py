@@ -4,14 +4,16 @@ import random
 import statistics
 
 import pytest
-from attrs import asdict
+from attrs import asdict, evolve
 
 from sdk import Producer
+from sdk.cli.tune_report import why_nothing_fits
 from sdk.testing import MemoryTarget
+from sdk.tuning import simulation
 from sdk.tuning.machine import Machine
 from sdk.tuning.plot import draw
 from sdk.tuning.simulation import Setting, Traffic, simulate
-from sdk.tuning.sweep import DEFAULT, recommend, sweep
+from sdk.tuning.sweep import DEFAULT, keeps_up, recommend, sweep
 from tests.support.command import forebay
 
 INSTANT = Machine(send=0, turn=0, per_byte_written=0, compression={})
@@ -95,6 +97,30 @@ def test_a_codec_that_cannot_keep_up_is_not_recommended():
     assert (recommend([plain, packed], 10**6), recommend([packed], 10**6)) == (plain, None)
 
 
+def test_a_linger_that_only_the_median_forgives_is_not_recommended(forecasts):
+    prompt = evolve(forecasts[0], median_ms=15, worst_ms=24, batches_per_second=6.0)
+    lingering = evolve(prompt, worst_ms=89, batches_per_second=5.7)
+    assert recommend([prompt, lingering], 100) is prompt
+
+
+def test_a_burst_that_overflows_the_buffer_is_said_to():
+    forecast = simulate([bytes(900_000)], Traffic(5, burst=100), DEFAULT, INSTANT)
+    assert not keeps_up(forecast) and "buffer_memory" in why_nothing_fits([forecast], 100)
+
+
+def test_a_long_run_compresses_only_its_start_and_forecasts_the_same(monkeypatch):
+    run = LINES, Traffic(1000, burst=300), Setting(5, 16_384, "lz4"), INSTANT
+    exact = simulate(*run).bytes_per_second
+    monkeypatch.setattr(simulation, "_MOST_BYTES_COMPRESSED", 200_000)
+    assert exact != simulate(*run).bytes_per_second == pytest.approx(exact, rel=0.02)
+
+
+def test_a_rate_that_nothing_keeps_up_with_has_a_message_and_no_plot(log, tmp_path):
+    slow = ("--rate", 10**7, "--compression-type", "gzip", "--plot", tmp_path / "plot.png")
+    assert "no setting keeps up" in forebay("tune", log, *slow, status=1)[1]
+    assert not (tmp_path / "plot.png").exists()
+
+
 def test_the_plot_shows_each_codec_and_the_recommendation(forecasts):
     chosen = recommend(forecasts, 30)
     written, _ = draw(forecasts, chosen, 30, "$title").axes
@@ -127,8 +153,9 @@ def test_the_command_says_when_no_setting_meets_the_limit(log):
         (b"a\n" + b"x" * (1 << 20), QUICK, 1, "app.log:2: the line is too long"),
         (b"a", ("--rate", "nan"), 2, "not a number"),
         (b"a", (*QUICK, "--plot", "plot.txt"), 2, ".png"),
+        (b"a", (*QUICK, "--plot", "nowhere/plot.png"), 2, "no directory nowhere"),
     ],
-    ids=["empty", "long line", "nan", "plot"],
+    ids=["empty", "long line", "nan", "plot", "plot's directory"],
 )
 def test_bad_input_is_named(log, content, flags, status, said):
     log.write_bytes(content)
