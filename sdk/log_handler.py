@@ -135,7 +135,10 @@ class LogHandler(logging.Handler):
         if self._open_own is not None and (producer is None or _was_closed_at_exit(producer)):
             if self._was_closed and process.exiting:  # nobody would close a new one
                 raise ProducerClosedError("the program is ending")
-            producer = self._open_own()
+            opened = self._open_own()
+            if self._producer in (None, producer):  # or another thread was quicker
+                self._producer = opened
+            producer = self._producer or opened
         link: Link | None = producer._link
         if link is None:
             return None

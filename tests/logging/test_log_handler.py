@@ -4,6 +4,7 @@ import logging
 import math
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -306,3 +307,18 @@ def test_rocketmq_takes_lines_and_an_empty_one_is_counted(capsys):
         handler.close()
         assert [message.body for message in cluster.read("logs")] == [b"a line"]
     assert "1 x dropped" in (errors := capsys.readouterr().err) and "empty body" in errors
+
+
+def test_threads_that_reopen_it_at_once_share_one_producer(target):
+    def open_together():
+        producer = open_one()
+        together.wait(30)
+        return producer
+
+    handler = LogHandler(target, "logs")
+    handler.close()
+    open_one, handler._open_own, together = handler._open_own, open_together, threading.Barrier(4)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(logger_for(handler).info, range(4)))
+    handler.close()
+    assert [len(batch.records) for batch in target.batches()] == [4]
