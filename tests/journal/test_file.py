@@ -187,3 +187,18 @@ def test_a_closed_producer_keeps_none_of_it_mapped(tmp_path):
         for _ in range(100):
             producer.send("t", bytes(20_000))
     eventually(lambda: f"{tmp_path}/journal" not in Path("/proc/self/maps").read_text())
+
+
+def test_room_made_ahead_is_enough_and_none_is_made_after_closing(tmp_path):
+    journal = Journal(str(tmp_path), 1 << 20, 0)
+    for capacity in (100, 16_384, 100, 70_000, 16_384, 300_000):
+        journal.make_room(capacity)
+        size = os.path.getsize(journal.path)
+        assert journal.has_room(capacity) and journal.reserve(capacity, "t", 0, 0)
+        assert os.path.getsize(journal.path) == size
+    journal.close()
+
+    unused = Journal(str(tmp_path), 1 << 20, 0)
+    unused.close()
+    unused.make_room(100)
+    assert len(os.listdir(tmp_path / "journal")) == 1
