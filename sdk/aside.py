@@ -7,20 +7,29 @@ waits for the sender with its lock held, and the sender would wait for that lock
 import logging
 import threading
 from contextlib import suppress
+from functools import partial
+
+from storage_local.segment import warning_taker
 
 SENDER = "forebay-sender"
 
 _log = logging.getLogger("forebay")
+_store_log = logging.getLogger("forebay.store")
 _PATIENCE = 0.05
 
 
-def log_aside(level: int, message: str, *arguments: object) -> None:
+def set_store_warnings_aside() -> None:
+    """Call on the sender, where the store cuts torn tails and applies retention."""
+    warning_taker.set(partial(log_aside, logging.WARNING, "%s", log=_store_log))
+
+
+def log_aside(level: int, message: str, *arguments: object, log: logging.Logger = _log) -> None:
     """For rare messages only: on the sender, each one costs a thread."""
     if threading.current_thread().name != SENDER:
-        _log.log(level, message, *arguments)
-    elif level >= _log.getEffectiveLevel():  # isEnabledFor takes a lock that dictConfig holds
+        log.log(level, message, *arguments)
+    elif level >= log.getEffectiveLevel():  # isEnabledFor takes a lock that dictConfig holds
         line = (level, message, *arguments)
-        thread = threading.Thread(target=_log.log, args=line, name="forebay-log", daemon=True)
+        thread = threading.Thread(target=log.log, args=line, name="forebay-log", daemon=True)
         with suppress(RuntimeError):  # no thread can start, as while the interpreter ends
             thread.start()
             thread.join(_PATIENCE)

@@ -97,7 +97,8 @@ class LogHandler(logging.Handler):
         if cause is not None:
             self.dropped += 1
             self._last_cause = cause
-            if self._was_closed and process.exiting:  # no close() is left to report it
+            # No close() is left to report it. A daemon thread would print a line for each.
+            if self._was_closed and process.exiting and not threading.current_thread().daemon:
                 self._report_drops()
 
     def flush(self) -> None:

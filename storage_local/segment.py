@@ -9,6 +9,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from contextvars import ContextVar
 from typing import Generic, TypeVar
 
 from .errors import DiskError, InvalidBatchError, SyncError
@@ -188,7 +189,14 @@ def rewrite_tail(fs: FileSystem, path: str, start: int, end: int) -> None:
     fs.sync(path)
 
 
+#: A thread that must never wait for logging's locks sets this, and gets the warnings instead.
+warning_taker: ContextVar[Callable[[str], None] | None] = ContextVar("warning_taker", default=None)
+
+
 def warn(message: str) -> None:
+    if (take := warning_taker.get()) is not None:
+        take(message)
+        return
     import logging  # rarely needed, and slow to import
 
     logging.getLogger("forebay.store").warning("%s", message)

@@ -7,7 +7,7 @@ from math import inf
 from sys import getswitchinterval
 from typing import TYPE_CHECKING
 
-from ..aside import SENDER, log_aside
+from ..aside import SENDER, log_aside, set_store_warnings_aside
 from ..clock import Clock
 from ..errors import DeliveryError, ProducerError
 from ..transport.base import Delivered, Event, Failed, Routed, RouteFailed
@@ -51,6 +51,7 @@ class Sender:
         return quiet
 
     def _run(self) -> None:
+        set_store_warnings_aside()
         engine = self._engine
         try:
             try:

@@ -298,6 +298,18 @@ def test_a_reconfiguration_does_not_stall_a_sender_that_warns(target, capsys):
     assert target.values() == [b"kept"]
 
 
+def test_a_reconfiguration_does_not_stall_a_sender_that_cuts_a_torn_tail(tmp_path, capsys):
+    with Producer(tmp_path) as producer:
+        producer.send("logs", b"before the crash")
+    with next(tmp_path.glob("logs-0/*.log")).open("ab") as segment:
+        segment.write(b"\0\0\0\0\0\0\0\1\0\0")
+    handler = LogHandler(tmp_path, "logs", linger_ms=60_000)
+    logger_for(handler).error("after it")
+    with logging._lock:
+        handler.close()
+    assert "not delivered" not in capsys.readouterr().err
+
+
 def test_rocketmq_takes_lines_and_an_empty_one_is_counted(capsys):
     with FakeCluster() as cluster:
         cluster.create_topic("logs")
