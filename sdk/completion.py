@@ -23,6 +23,9 @@ class Reporter:
         self.unseen: dict[str, int] = {}
         #: True in a forked child, where nothing inherited will ever complete.
         self.inherited = False
+        #: Set if a record is stored in less time than a thread takes to sleep and wake.
+        self.answers_at_once = False
+        self.caller_hovered = False
         #: A target for tests replaces `until` with this, to run its own clock while a caller waits.
         self.pass_time: Callable[[Callable[[], object], Wake, float], Wait[bool]] | None = None
 

@@ -6,6 +6,7 @@ from functools import partial
 from math import inf
 from typing import Any
 
+from .bell import Bell
 from .callbacks import run_callback
 from .completion import Completion
 from .config.checks import wrong_type
@@ -47,6 +48,8 @@ class Delivery:
 
     def exception(self, timeout: float | None = None) -> DeliveryError | None:
         """Wait as `result` does. Return the error, or None if the record was stored."""
+        if self._completion.reporter.answers_at_once and timeout != 0:
+            self._hover()
         if not self._completion.done and not block_on(
             partial(self._wait, deadline=deadline_after(timeout))
         ):
@@ -120,6 +123,21 @@ class Delivery:
             if not self._completion.done:
                 with reporter.lock:
                     self._completion.remove_wake(wake)
+
+    def _hover(self) -> None:
+        reporter = self._completion.reporter
+        if self._completion.done or reporter.inherited:
+            return
+        bell = Bell()
+        with reporter.lock:
+            if self._completion.done:
+                return
+            self._completion.add_wake(bell.ring)
+        reporter.caller_hovered = True
+        bell.hover()
+        if not self._completion.done:
+            with reporter.lock:
+                self._completion.remove_wake(bell.ring)
 
     def _mark_seen(self) -> None:
         if not self._seen:

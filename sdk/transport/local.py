@@ -3,8 +3,8 @@
 import logging
 from collections.abc import Sequence
 from contextlib import suppress
-from queue import Empty, SimpleQueue
 from time import monotonic
+from typing import TYPE_CHECKING
 
 from storage_local import StoreError, open_store
 from storage_local.journal.writer import Journal
@@ -14,6 +14,8 @@ from storage_local.topics import DELAY_PREFIX, RETRY_PREFIX, SETTINGS, check_top
 
 from ..accumulator.batch import ProducerBatch
 from ..aside import log_aside
+from ..bell import Bell
+from ..completion import Reporter
 from ..config.producer import Config
 from ..errors import InvalidValueError, TargetError
 from ..message import Delay, Half, Message
@@ -22,6 +24,9 @@ from ..routing.queue import Queue
 from .base import Delivered, Event, Failed, Limits, Routed, RouteFailed, Shipment, Transport
 from .deferred.delays import Delays
 from .deferred.halves import Halves
+
+if TYPE_CHECKING:
+    from ..engine.engine import Engine
 
 _BROKER = "local"
 _SECONDS_BETWEEN_ORPHAN_CHECKS = 2.0
@@ -46,13 +51,19 @@ class LocalTransport(Transport):
             codec = get_codec(config.compression_type or "none")
             self.journal = Journal(str(self.store.path), config.buffer_memory, codec.id)
         self._events: list[Event] = []
-        self._wakes: SimpleQueue[None] = SimpleQueue()
+        self._bell = Bell()
+        self._reporter: Reporter | None = None
         self._partition_counts: dict[str, int] = {}
         self._orphan_trouble: StoreError | None = None
         self._delays = Delays(self.store)
         self._halves = Halves(self.store, config)
         self._finish_orphans()
         self._next_housekeeping = monotonic() + _SECONDS_BETWEEN_HOUSEKEEPING
+
+    def attach(self, engine: "Engine") -> None:
+        self._reporter = engine.reporter
+        lingers = engine.config.batching and engine.config.linger_ms
+        engine.reporter.answers_at_once = not (lingers or self._options.fsync)
 
     def check_topic(self, topic: str) -> None:
         try:
@@ -116,17 +127,15 @@ class LocalTransport(Transport):
                 self._keep_house()
         if not self._events:
             longest = max(0.0, self._next_orphan_check - monotonic())
-            try:  # noqa: SIM105 (`suppress` would cost a microsecond on every turn)
-                self._wakes.get(True, longest if timeout is None else min(timeout, longest))
-            except Empty:
-                pass
-        while not self._wakes.empty():
-            self._wakes.get()
+            if self._reporter is not None and self._reporter.caller_hovered:
+                self._reporter.caller_hovered = False
+                self._bell.hover()  # whoever waits for each record is about to send the next
+            self._bell.wait(longest if timeout is None else min(timeout, longest))
         events, self._events = self._events, []
         return events
 
     def wake(self) -> None:
-        self._wakes.put(None)
+        self._bell.ring()
 
     def close(self) -> None:
         try:
