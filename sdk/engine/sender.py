@@ -1,25 +1,23 @@
-"""The one thread that talks to the transport: apply its answers, drain, submit, poll."""
+"""The one thread that talks to the transport, and its watchdog. Its loop is in turn.py."""
 
 import logging
 import threading
 from collections.abc import Sequence
 from math import inf
-from sys import getswitchinterval
 from typing import TYPE_CHECKING
 
 from ..aside import SENDER, log_aside, set_store_warnings_aside
-from ..clock import Clock
 from ..errors import DeliveryError, ProducerError
-from ..transport.base import Delivered, Event, Failed, Routed, RouteFailed
+from ..transport.base import Event, Failed, Routed, RouteFailed
 from ..waiting import Flag
+from .turn import Turn
 
 if TYPE_CHECKING:
     from .engine import Engine
 
 _log = logging.getLogger("forebay")
 
-_LONGEST_POLL = 3600.0
-_LONGEST_LEAD = 0.005
+_LONGEST_PAUSE = 3600.0
 _WATCHDOG_DELAY = 0.05
 _SECONDS_BETWEEN_WARNINGS = 30.0
 
@@ -30,9 +28,7 @@ class Sender:
         #: Set once the transport is closed.
         self.stopped = Flag()
         self._watchdog_off = threading.Event()
-        self._wanting_quiet: list[Flag] = []
-        self._on_real_time = type(engine.clock) is Clock
-        self._lead = 0.0
+        self._turn = Turn(engine, self._apply_outside_lock)
         self._last_retry = self._next_warning = -inf
 
     def start(self) -> None:
@@ -44,7 +40,7 @@ class Sender:
         """A flag that is set after the next turn that finds nothing to do."""
         quiet = Flag()
         with self._engine.lock:
-            self._wanting_quiet.append(quiet)
+            self._turn.wanting_quiet.append(quiet)
         if self.stopped.is_set:
             quiet.set()
         self._engine.gate.wake_sender()
@@ -57,7 +53,7 @@ class Sender:
             try:
                 events: Sequence[Event] | None = ()
                 while events is not None:
-                    events = self._turn(events)
+                    events = self._turn.take(events)
             except BaseException as error:
                 engine.fail(error)
             finally:
@@ -68,68 +64,8 @@ class Sender:
         finally:
             engine.sender_ended()
             self.stopped.set()
-            for quiet in self._wanting_quiet:
+            for quiet in self._turn.wanting_quiet:
                 quiet.set()
-
-    def _turn(self, events: Sequence[Event]) -> Sequence[Event] | None:
-        """Return the transport's next events, or None when the producer has closed."""
-        engine = self._engine
-        gate, dispatcher, routes = engine.gate, engine.dispatcher, engine.routes
-        transport = engine.transport
-        for event in events:
-            if type(event) is not Delivered:
-                self._apply_outside_lock(event)
-        with engine.lock:
-            now = engine.clock.now()
-            for event in events:
-                if isinstance(event, Delivered):
-                    dispatcher.delivered(event, now)
-                elif isinstance(event, Failed):
-                    dispatcher.failed(event, now)
-            engine.expiry.expire(now)
-            if not gate.accepting and not engine.wind_down():
-                return None
-            shipments = dispatcher.drain(now, self._lead)
-            topics = self._routes_to_ask(now)
-            gate.sender_due = due = min(gate.accumulator.due, engine.expiry.due, routes.due)
-            gate.filled_since_drain = 0
-            wanting_quiet = len(self._wanting_quiet)
-        for topic in topics:
-            transport.request_route(topic)
-        if shipments:
-            transport.submit(shipments)
-        if wanting_quiet:
-            events = transport.poll(0)
-            if not (events or shipments or topics) and due > engine.clock.now():
-                for _ in range(wanting_quiet):
-                    self._wanting_quiet.pop(0).set()
-            return events
-        return self._poll(now, due)
-
-    def _poll(self, began: float, due: float) -> Sequence[Event]:
-        """Poll until `due`, and notice if busy application threads make us wait for the GIL.
-
-        Then every sleep ends one switch interval late, so the next is cut short by as much.
-        """
-        engine = self._engine
-        now = engine.clock.now()
-        lead = self._lead if due == engine.accumulator.due else 0
-        timeout = min(max(due - now - lead, 0), _LONGEST_POLL)
-        events = engine.transport.poll(timeout)
-        if self._on_real_time:
-            late = max(now - began, engine.clock.now() - now - timeout)
-            interval = min(getswitchinterval(), _LONGEST_LEAD)
-            self._lead = interval if late >= interval else 0
-        return events
-
-    def _routes_to_ask(self, now: float) -> Sequence[str]:
-        engine = self._engine
-        stale = engine.dispatcher.stale_topics
-        while stale:
-            engine.routes.want(stale.pop())
-        for topic in engine.parking.topics:
-            engine.routes.want(topic.name)
-        return engine.routes.take_due(now) if engine.routes.due <= now else ()
 
     def _apply_outside_lock(self, event: Event) -> None:
         if isinstance(event, Routed):
@@ -186,7 +122,7 @@ class Sender:
         """Hold `delivery_timeout_ms` even while the sender is stuck, as on a stalled disk."""
         engine = self._engine
         pause = engine.expiry.timeout
-        while not self._watchdog_off.wait(min(pause + _WATCHDOG_DELAY, _LONGEST_POLL)):
+        while not self._watchdog_off.wait(min(pause + _WATCHDOG_DELAY, _LONGEST_PAUSE)):
             with engine.lock:
                 now = engine.clock.now()
                 if now > engine.expiry.due + _WATCHDOG_DELAY / 2:

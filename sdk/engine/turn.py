@@ -1,0 +1,93 @@
+"""One turn of the sender's loop: apply the transport's answers, expire, drain, submit, poll."""
+
+from collections.abc import Callable, Sequence
+from sys import getswitchinterval
+from typing import TYPE_CHECKING
+
+from ..clock import Clock
+from ..transport.base import Delivered, Event, Failed
+from ..waiting import Flag
+
+if TYPE_CHECKING:
+    from .engine import Engine
+
+_LONGEST_POLL = 3600.0
+_LONGEST_LEAD = 0.005
+
+
+class Turn:
+    def __init__(self, engine: "Engine", notice: Callable[[Event], None]) -> None:
+        """`notice` is told, outside the lock, of every event but a delivery."""
+        self._engine = engine
+        self._notice = notice
+        self._gate = engine.gate
+        self._dispatcher = engine.dispatcher
+        self._clock = engine.clock
+        self._transport = engine.transport
+        self._routes = engine.routes
+        self._timeout = engine.expiry.timeout
+        self._lead = 0.0
+        self._longest_lead = min(getswitchinterval(), _LONGEST_LEAD)
+        self._on_real_time = type(engine.clock) is Clock
+        #: Each is set after the next turn that finds nothing to do.
+        self.wanting_quiet: list[Flag] = []
+
+    def take(self, events: Sequence[Event]) -> Sequence[Event] | None:
+        """Return the transport's next events, or None when the producer has closed."""
+        gate, dispatcher = self._gate, self._dispatcher
+        accumulator = gate.accumulator
+        for event in events:
+            if type(event) is not Delivered:
+                self._notice(event)
+        gate.lock.acquire()
+        try:
+            now = self._clock.now()
+            for event in events:
+                if isinstance(event, Delivered):
+                    dispatcher.delivered(event, now)
+                elif isinstance(event, Failed):
+                    dispatcher.failed(event, now)
+            if now >= accumulator.oldest + self._timeout:
+                self._engine.expiry.expire(now)
+            if not gate.accepting and not self._engine.wind_down():
+                return None
+            shipments = dispatcher.drain(now, self._lead)
+            topics = self._routes_to_ask(now)
+            due = min(accumulator.due, accumulator.oldest + self._timeout, self._routes.due)
+            gate.sender_due = due
+            gate.filled_since_drain = 0
+            wanting_quiet = len(self.wanting_quiet)
+        finally:
+            gate.lock.release()
+        for topic in topics:
+            self._transport.request_route(topic)
+        if shipments:
+            self._transport.submit(shipments)
+        if not wanting_quiet:
+            return self._poll(now, due)
+        events = self._transport.poll(0)
+        if not (events or shipments or topics) and due > self._clock.now():
+            for _ in range(wanting_quiet):
+                self.wanting_quiet.pop(0).set()
+        return events
+
+    def _poll(self, began: float, due: float) -> Sequence[Event]:
+        """Poll until `due`, and notice if busy application threads make us wait for the GIL.
+
+        Then every sleep ends one switch interval late, so the next is cut short by as much.
+        """
+        now = self._clock.now()
+        lead = self._lead if due == self._gate.accumulator.due else 0.0
+        timeout = min(max(due - now - lead, 0.0), _LONGEST_POLL)
+        events = self._transport.poll(timeout)
+        if self._on_real_time:
+            late = max(now - began, self._clock.now() - now - timeout)
+            self._lead = self._longest_lead if late >= self._longest_lead else 0.0
+        return events
+
+    def _routes_to_ask(self, now: float) -> Sequence[str]:
+        while self._dispatcher.stale_topics:
+            self._routes.want(self._dispatcher.stale_topics.pop())
+        for topic in self._engine.parking.topics:
+            self._routes.want(topic.name)
+        return self._routes.take_due(now) if self._routes.due <= now else ()

@@ -1,0 +1,63 @@
+import signal
+import threading
+import time
+
+import pytest
+
+from sdk import Producer, bell
+from tests.support.programs import stored
+from tests.support.twins import each_twin
+
+
+@each_twin("twin", bell)
+def test_a_ring_ends_one_wait_whenever_it_comes(twin):
+    ours = twin.Bell()
+    for rings in (1, 3):
+        for _ in range(rings):
+            ours.ring()
+        ours.hover()
+        ours.wait(600)
+        start = time.monotonic()
+        ours.wait(0.02)
+        assert time.monotonic() - start >= 0.019
+    threading.Timer(0.01, ours.ring).start()
+    ours.wait(600)
+
+
+@each_twin("twin", bell)
+def test_no_ring_is_lost_between_two_threads(twin):
+    bells, turns = (twin.Bell(), twin.Bell()), []
+
+    def play(side):
+        while len(turns) < 2000:
+            if len(turns) % 2 == side:
+                turns.append(side)
+                bells[1 - side].ring()
+            else:
+                if len(turns) % 3:
+                    bells[side].hover()
+                bells[side].wait(600)
+
+    other = threading.Thread(target=play, args=(1,), daemon=True)
+    other.start()
+    play(0)
+    other.join()
+    assert turns[:2000] == [0, 1] * 1000
+
+
+@each_twin("twin", bell)
+def test_ctrl_c_ends_a_wait(twin):
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            threading.Timer(0.05, signal.pthread_kill, (threading.get_ident(), 2)).start()
+            twin.Bell().wait(600)
+    finally:
+        signal.signal(signal.SIGINT, previous)
+
+
+def test_waiting_for_each_record_in_turn(tmp_path):
+    with Producer(tmp_path, linger_ms=0) as producer:
+        offsets = [producer.send("t", b"%d" % n).result().offset for n in range(300)]
+    assert offsets == list(range(300))
+    assert len(stored(tmp_path)) == 300
