@@ -4,9 +4,10 @@ import time
 
 import click
 
-from storage_local.messaging.release import count_delayed, release_due
-from storage_local.messaging.timer import Timer
+from storage_local import StoreError
+from storage_local.messaging.release import Releaser, count_delayed
 
+from .reporting import warn
 from .stores import counted, open_directory, show, show_json
 
 _SECONDS_BETWEEN_RETENTION = 30.0
@@ -22,8 +23,9 @@ def release(directory: str, follow: bool, as_json: bool) -> None:
     Any running producer does this by itself, and so does `consume --group`.
     """
     with open_directory(directory) as store:
-        timer = Timer(store)
-        released, waiting = release_due(store, timer, wait=True), count_delayed(store)
+        releaser = Releaser(store)
+        released = releaser.attempt(wait=True) if follow else store.release_due()
+        waiting = count_delayed(store)
         if as_json:
             show_json({"released": released, "waiting": waiting})
         else:
@@ -31,8 +33,11 @@ def release(directory: str, follow: bool, as_json: bool) -> None:
         print(end="", flush=True)
         next_retention = time.monotonic() + _SECONDS_BETWEEN_RETENTION
         while follow:
-            time.sleep(timer.pause_ms() / 1000)
-            release_due(store, timer, wait=True)
+            time.sleep(releaser.pause())
+            releaser.attempt(wait=True)
             if time.monotonic() >= next_retention:
                 next_retention = time.monotonic() + _SECONDS_BETWEEN_RETENTION
-                store.apply_retention()
+                try:
+                    store.apply_retention()
+                except StoreError as error:
+                    warn(f"cannot apply retention: {error}")

@@ -3,9 +3,9 @@
 from collections import deque
 from typing import TYPE_CHECKING
 
-from attrs import define
+from attrs import frozen
 
-from ..errors import OffsetGoneError
+from ..errors import OffsetGoneError, UnknownTopicError
 from ..layout import StoredBatch
 from ..records.record import Headers, Record
 from ..records.tags import parse_tags
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 _ORIGIN_HEADER = "forebay.origin"
 
 
-@define
+@frozen
 class Received:
     """A message from a named reader. On a retry, all but `retries` are as they were at first."""
 
@@ -72,6 +72,8 @@ class Feed:
         """Once `next` has run dry: fetch a few more batches, and say whether there were any."""
         try:
             self._batches.extend(self._cursor.poll())
+        except UnknownTopicError:  # it has just been deleted
+            return False
         except OffsetGoneError:
             start = self._store.start_offset(self.topic.name, self.partition)
             warn(

@@ -63,8 +63,10 @@ class HalfFile:
     def commit(self, store: "Store", sync: bool) -> None:
         """After a failure, it may be called again."""
         site = store.layout.site
-        if (content := self.read(store)) is None:
-            raise StoreError(f"{self.path} is gone")
+        if (content := self.read(store) or self._read_renamed(store)) is None:
+            if self.search_from is None:
+                raise StoreError(f"{self.path} is gone")
+            return  # an earlier call saw it through
         parcel = content.parcel
         if self.search_from is not None:
             parcel.drop_stored(store)
@@ -82,6 +84,14 @@ class HalfFile:
         if self.search_from is not None:
             raise StoreError(f"transaction {self.transaction_id} is already committed")
         self._remove(store, sync)
+
+    def _read_renamed(self, store: "Store") -> Content | None:
+        """A commit may have been interrupted just after its rename."""
+        for found in halves_in(store, self.directory):
+            if found.transaction_id == self.transaction_id:
+                self.search_from = found.search_from
+                return self.read(store)
+        return None
 
     def _remove(self, store: "Store", sync: bool) -> None:
         fs = store.layout.site.fs
@@ -156,10 +166,15 @@ def orphans(store: "Store", wanted: Callable[[HalfFile], bool]) -> Iterator[Half
 @typed_errors
 def finish_commits(store: "Store") -> int:
     """Append what dead producers had decided to commit. Return how many."""
-    finished = 0
+    finished, trouble = 0, None
     for half in orphans(store, lambda half: half.search_from is not None):
-        half.commit(store, sync=True)
-        finished += 1
+        try:
+            half.commit(store, sync=True)
+            finished += 1
+        except StoreError as error:  # it must not hold up the others
+            trouble = error
+    if trouble:
+        raise trouble
     return finished
 
 

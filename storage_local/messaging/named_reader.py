@@ -5,8 +5,8 @@ only after everything that it vouches for has been synced.
 """
 
 import os
+import sys
 import time
-from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Self
@@ -16,8 +16,7 @@ from ..errors import InvalidArgumentError, StoreError, UnknownTopicError
 from ..reader import replay_offset, typed_errors
 from ..records.builder import encode_headers
 from ..records.tags import parse_tags
-from ..segment import warn
-from ..topics import DEAD_PREFIX, RETRY_PREFIX, Topic, check_number, check_topic_name
+from ..topics import DEAD_PREFIX, INT64_MAX, RETRY_PREFIX, Topic, check_number, check_topic_name
 from . import parking
 from .claim import Claim
 from .feeds import Feed, Received, origin_header
@@ -29,8 +28,7 @@ from .positions import (
     position_path,
     save_positions,
 )
-from .release import release_due
-from .timer import Timer
+from .release import Releaser
 
 if TYPE_CHECKING:
     from ..store import Store
@@ -72,11 +70,12 @@ class Reader:
             self._claim.release()
             raise
         self._feeds: dict[tuple[str, int], Feed] = {}
-        self._turns: deque[Feed] = deque()
+        #: Only the feed whose turn it is holds batches. The others of this round wait.
+        self._turn: Feed | None = None
+        self._round: Iterator[Feed] = iter(())
         self._current: tuple[Feed, Received] | None = None
         self._unsynced: dict[str, int] = {}
-        self._timer = Timer(store)
-        self._timer_trouble = ""
+        self._releaser = Releaser(store)
         self._next_release = 0.0
         self._next_save = time.monotonic() + _SECONDS_BETWEEN_SAVES
 
@@ -112,15 +111,20 @@ class Reader:
             headers.append(label)
         else:
             topic, timestamp_ms = DEAD_PREFIX + self._group, parking.now_ms()
-        (batch,) = pack([(timestamp_ms, message.key, message.value, encode_headers(headers))])
-        self._unsynced.setdefault(topic, self._store.append(topic, 0, batch))
+        if (
+            topic != self._topic
+        ):  # a dead letter is there already, and a copy would come round again
+            (batch,) = pack([(timestamp_ms, message.key, message.value, encode_headers(headers))])
+            self._unsynced.setdefault(topic, self._store.append(topic, 0, batch))
         self._finish_current()
 
     def seek(self, since_ms: int) -> None:
         """Go back, or forward, to each partition's first message stamped at or after this time."""
         self._check_open()
+        check_number("since_ms", since_ms, -INT64_MAX)
         self._finish_current()
         self._find_feeds()
+        self._turn, self._round = None, iter(())
         for feed in self._feeds.values():
             if feed.topic.name == self._topic:
                 feed.move_to(replay_offset(self._store, self._topic, feed.partition, since_ms))
@@ -133,7 +137,12 @@ class Reader:
         self._save()
 
     def close(self) -> None:
-        """Save the position, and let another reader in. Closing twice is harmless."""
+        """Save the position, and let another reader in. Closing twice is harmless.
+
+        While an exception is being handled, as in `finally`, the message in hand is not done.
+        """
+        if sys.exception() is not None:
+            self._current = None
         with self._claim:
             if self._claim:
                 self.save()
@@ -143,6 +152,7 @@ class Reader:
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if kind is None:
+            self._finish_current()
             self.close()
         else:
             self._current = None  # it was not handled, so the next reader gets it again
@@ -157,17 +167,20 @@ class Reader:
         if time.monotonic() >= self._next_save:
             self._save()
         while True:
-            while self._turns:
-                feed = self._turns[0]
-                if (message := feed.next()) is not None:
-                    self._current = feed, message
-                    return message
-                self._turns.popleft()
-            self._release_due()
-            self._find_feeds()
-            self._turns.extend(feed for feed in self._feeds.values() if feed.poll())
-            if not self._turns:
-                return None
+            if self._turn and (message := self._turn.next()) is not None:
+                self._current = self._turn, message
+                return message
+            if not self._take_turns():
+                self._release_due()
+                self._find_feeds()
+                self._round = iter(self._feeds.values())
+                if not self._take_turns():
+                    return None
+
+    def _take_turns(self) -> bool:
+        """Go on to the round's next feed that has something, if any."""
+        self._turn = next(filter(Feed.poll, self._round), None)
+        return self._turn is not None
 
     def _finish_current(self) -> None:
         if self._current is not None:
@@ -192,16 +205,9 @@ class Reader:
 
     def _release_due(self) -> None:
         """Retries must come back even when no producer is running."""
-        if time.monotonic() < self._next_release:
-            return
-        try:
-            release_due(self._store, self._timer, wait=False)
-            self._timer_trouble = ""
-        except StoreError as error:
-            if str(error) != self._timer_trouble:
-                warn(f"cannot release delayed messages yet: {str(error)!r}")
-            self._timer_trouble = str(error)
-        self._next_release = time.monotonic() + _SECONDS_BETWEEN_RELEASES
+        if time.monotonic() >= self._next_release:
+            self._releaser.attempt(wait=False)
+            self._next_release = time.monotonic() + _SECONDS_BETWEEN_RELEASES
 
     def _park(self, delay_ms: int) -> tuple[str, int, tuple[str, bytes]]:
         retries = RETRY_PREFIX + self._group
@@ -212,9 +218,9 @@ class Reader:
 
     @typed_errors
     def _save(self) -> None:
-        self._next_save = time.monotonic() + _SECONDS_BETWEEN_SAVES
         for topic, offset in self._unsynced.items():
-            self._store.sync(topic, 0, offset)
+            with suppress(UnknownTopicError):  # it has been deleted since
+                self._store.sync(topic, 0, offset)
         self._unsynced.clear()
         moved = {p: f for p, f in self._feeds.items() if f.position != self._saved.get(p, 0)}
         if moved:
@@ -225,6 +231,7 @@ class Reader:
             positions = {place: feed.position for place, feed in self._feeds.items()}
             save_positions(self._store, self._path, positions)
             self._saved = positions
+        self._next_save = time.monotonic() + _SECONDS_BETWEEN_SAVES
 
     def _check_open(self) -> None:
         if not self._claim:

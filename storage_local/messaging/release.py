@@ -6,6 +6,7 @@ from itertools import islice
 from typing import TYPE_CHECKING
 
 from ..errors import StoreError
+from ..segment import warn
 from . import parking
 from .halves import finish_commits
 from .schedule import load_schedule
@@ -15,12 +16,43 @@ if TYPE_CHECKING:
     from ..store import Store
 
 _OVERDUE_MS = 1000
+_PAUSE_AFTER_TROUBLE = 0.5
 
 
 def release_due(store: "Store", timer: Timer, wait: bool) -> int:
     """As `Store.release_due`, with a timer that keeps its places from call to call."""
     store.finish_journals()  # a dead producer's delayed messages may still be there
-    return finish_commits(store) + timer.release(wait)
+    try:
+        finished = finish_commits(store)
+    except StoreError:
+        timer.release(wait)  # a transaction's trouble must not hold these up
+        raise
+    return finished + timer.release(wait)
+
+
+class Releaser:
+    """For those who release again and again, and so can wait for trouble to clear."""
+
+    def __init__(self, store: "Store") -> None:
+        self._store = store
+        self._timer = Timer(store)
+        self._trouble = ""
+
+    def attempt(self, wait: bool) -> int:
+        """Return how many were released. Trouble is logged, once."""
+        try:
+            released = release_due(self._store, self._timer, wait)
+        except StoreError as error:
+            if str(error) != self._trouble:
+                warn(f"cannot release delayed messages yet: {str(error)!r}")
+            self._trouble = str(error)
+            return 0
+        self._trouble = ""
+        return released
+
+    def pause(self) -> float:
+        """The seconds until the next attempt."""
+        return _PAUSE_AFTER_TROUBLE if self._trouble else self._timer.pause_ms() / 1000
 
 
 def count_delayed(store: "Store") -> int:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from ..errors import DamageError
+from ..errors import DamageError, UnknownTopicError
 from ..layout import Finding
 from ..segment import set_aside
 from ..topics import DELAY_PREFIX, RETRY_PREFIX
@@ -60,9 +60,20 @@ def _needed(store: "StoreReader", topic: str, partition: int) -> Iterator[int]:
     elif topic.startswith(RETRY_PREFIX):
         place = store.topic(topic).id, partition
         for path in position_paths(store, topic.removeprefix(RETRY_PREFIX)):
-            yield load_positions(store, path).get(place, 0)
+            positions = load_positions(store, path)
+            if positions or _has_topic(store, os.path.basename(os.path.dirname(path))):
+                yield positions.get(place, 0)
     committed = (half for half in all_halves(store) if half.search_from is not None)
     parcels += [content.parcel for half in committed if (content := half.read(store))]
     for parcel in parcels:
         if (parcel.topic, parcel.partition) == (topic, partition):
             yield parcel.search_from
+
+
+def _has_topic(store: "StoreReader", name: str) -> bool:
+    """A reader of a mistyped topic leaves a directory, but will never pass any retry."""
+    try:
+        store.topic(name)
+    except UnknownTopicError:
+        return False
+    return True

@@ -1,9 +1,13 @@
+import time
+import tracemalloc
+from contextlib import closing
 from itertools import islice
 
 import pytest
 from attrs import evolve
 
 from storage_local import DamageError, InvalidArgumentError, Received, StoreError, UnknownTopicError
+from storage_local.messaging import named_reader
 from tests.support.messaging import values
 from tests.support.programs import run
 from tests.support.store import T0, fill
@@ -137,3 +141,87 @@ def test_misuse_is_refused(store, path):
     position.write_bytes(position.read_bytes().replace(b",2]", b",9]"))
     with pytest.raises(DamageError, match="position"):
         store.reader("g", "t")
+
+
+def test_closing_in_a_finally_block_keeps_the_message_that_raised(store):
+    fill(store, 3)
+    with pytest.raises(ZeroDivisionError), closing(store.reader("g", "t")) as reader:
+        for message in reader:
+            1 / (message.offset - 3)
+    try:
+        raise KeyError
+    except KeyError:  # an earlier error is none of the reader's business
+        assert read(store, count=1) == [3]
+    assert read(store) == [4, 5]
+
+
+def test_a_dead_letter_that_is_given_up_on_again_stays_where_it_is(store):
+    fill(store, 1, per_batch=1)
+    for topic in ("t", "%DLQ%g"):
+        with store.reader("g", topic, retry_delays_ms=[]) as reader:
+            for message in islice(reader, 5):
+                reader.reject(message)
+    assert len(values(store, "%DLQ%g")) == 1
+
+
+def test_dead_letters_may_be_deleted_under_a_reader(store):
+    fill(store, 1)
+    with store.reader("g", "t", retry_delays_ms=[]) as reader:
+        reader.reject(next(iter(reader)))
+        store.delete_topic("%DLQ%g")
+    assert read(store) == [1]
+
+
+def test_a_message_cannot_be_changed_on_its_way_to_a_retry(store):
+    fill(store, 1)
+    with store.reader("g", "t") as reader, pytest.raises(AttributeError):
+        next(iter(reader)).topic = "elsewhere"
+
+
+def test_a_refused_seek_skips_nothing(store):
+    fill(store, 1)
+    with pytest.raises(InvalidArgumentError, match="since_ms"), store.reader("g", "t") as reader:
+        next(iter(reader))
+        reader.seek("yesterday")
+    assert read(store) == [0, 1]
+
+
+def test_memory_does_not_grow_with_the_partitions(store):
+    for partition in reversed(range(40)):
+        fill(store, 1, size=50_000, partition=partition)
+    with store.reader("g", "t") as reader:
+        tracemalloc.start()
+        try:
+            assert sum(1 for _ in reader) == 80
+            _, peak = tracemalloc.get_traced_memory()
+        finally:
+            tracemalloc.stop()
+    assert peak < 2_000_000
+
+
+def test_a_slow_disk_does_not_mean_a_save_for_every_message(store, monkeypatch):
+    def slow_save(*_):
+        saves.append(time.monotonic())
+        time.sleep(0.06)
+
+    saves = []
+    fill(store, 10)
+    monkeypatch.setattr(named_reader, "_SECONDS_BETWEEN_SAVES", 0.05)
+    monkeypatch.setattr(named_reader, "save_positions", slow_save)
+    with store.reader("g", "t") as reader:
+        for message in reader:
+            time.sleep(0.06 if message.offset == 0 else 0)
+    assert 2 <= len(saves) < 10
+
+
+def test_a_mistyped_topic_does_not_keep_the_groups_retries_for_ever(store, clock):
+    fill(store, 1, per_batch=1)
+    store.configure_topic("t", retention_bytes=0)
+    with pytest.raises(UnknownTopicError):
+        read(store, topic="typo")
+    with store.reader("g", "t", retry_delays_ms=[0]) as reader:
+        reader.reject(next(iter(reader)))
+    clock.ms += 100
+    assert read(store) == [0]
+    store.apply_retention()
+    assert values(store, "%RETRY%g") == []

@@ -1,14 +1,18 @@
 import errno
+import os
 import queue
 import threading
+from pathlib import Path
 
 import anyio
 import pytest
 
 from sdk import AsyncProducer, DeliveryError, Message, Producer, ProducerError
 from sdk.transport.deferred import halves
+from storage_local import DamageError
 from storage_local.fs import FileSystem
-from tests.support.messaging import values
+from storage_local.messaging.halves import HalfFile, Owner
+from tests.support.messaging import park, prepare, values
 from tests.support.programs import eventually, run
 
 
@@ -169,3 +173,35 @@ def test_kafka_refuses_delays_and_halves_by_name(fake, tmp_path, spooled):
             producer.send("t", b"v", delay_ms=10)
         with pytest.raises(ProducerError, match="does not support a transactional"):
             producer.send_half("t", b"v")
+
+
+def test_a_commit_that_ends_while_others_look_is_no_error(store):
+    owner = Owner(store, None, 0)
+    half = prepare(owner, 1)
+    seen_midway = HalfFile(owner.directory, half.transaction_id, search_from=0)
+    half.commit(store, sync=False)
+    for late in (seen_midway, half):
+        late.commit(store, sync=False)
+    assert values(store) == [b"1"]
+
+
+def test_a_commit_that_was_interrupted_after_its_rename_may_be_repeated(store):
+    owner = Owner(store, None, 0)
+    half = prepare(owner, 1)
+    os.rename(half.path, half.path.replace(".half", ".0.commit"))
+    half.commit(store, sync=False)
+    assert values(store) == [b"1"] and not os.listdir(owner.directory)
+
+
+def test_a_damaged_commit_holds_up_no_other_and_no_delayed_message(store, clock):
+    owner = Owner(store, None, 0)
+    for number in (1, 2):
+        half = Path(prepare(owner, number).path)
+        half = half.rename(half.with_suffix(".0.commit"))
+        half.write_bytes(half.read_bytes() + b"junk" * (number == 1))
+    owner.close()
+    park(store, b"delayed", 10)
+    clock.ms += 100
+    with pytest.raises(DamageError, match="commit"):
+        store.release_due()
+    assert values(store) == [b"2", b"delayed"]
