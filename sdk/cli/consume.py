@@ -73,6 +73,10 @@ def consume(
         raise click.UsageError("--exec needs --group")
     if retry_delays is not None and command is None:
         raise click.UsageError("--retry-delays needs --exec")
+    if command is not None:
+        from .group import check_command
+
+        check_command(command)
     render = raw_values if command is not None and not as_json else output_format(as_json)
     if follow:
         _wait_for_topic(directory, topic)

@@ -34,12 +34,12 @@ def moment_ms(text: str) -> int:
             )
         return int(text)
     if _PART.match(text):
-        return time.time_ns() // 1_000_000 - duration_ms(text)
+        return time.time_ns() // 1_000_000 - duration_ms(text.removesuffix("ago"))
     try:
         return (datetime.fromisoformat(text).astimezone(UTC) - _EPOCH) // _MILLISECOND
     except (ValueError, OverflowError):
         raise ValueError(
-            f"{text!r} is not a time such as 2026-01-31T09:30, 15m (ago) or 1769851800000"
+            f"{text!r} is not a time such as 2026-01-31T09:30, 15m ago or 1769851800000"
         ) from None
 
 

@@ -34,7 +34,20 @@ def consume_as_group(
         elif status := _run(command, line):
             reader.reject(message)
             place = f"offset {message.offset} of {message.topic}-{message.partition}"
-            warn(f"rejected {place} on try {message.retries + 1}: exit status {status}")
+            cause = f"exit status {status}" if status > 0 else f"ended by signal {-status}"
+            warn(f"rejected {place} on try {message.retries + 1}: {cause}")
+
+
+def check_command(command: str) -> None:
+    """An empty one would accept every record, and one that does not parse reject them all."""
+    if not command.strip():
+        raise click.UsageError("--exec needs a command")
+    parsed = subprocess.run(
+        ["/bin/sh", "-n", "-c", command], input=b"", capture_output=True, check=False
+    )
+    if parsed.returncode:
+        reason = parsed.stderr.decode(errors="replace").strip()
+        raise click.UsageError(f"the shell cannot read the command of --exec: {reason}")
 
 
 def _messages(reader: Reader, pause: Callable[[], None] | None) -> Iterator[Received]:

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 import click
-from attrs import frozen
+from attrs import define
 
 from ..config.build import OPTIONS
 from ..delays import delay_level
@@ -103,6 +103,7 @@ def produce(
     metrics = producer.metrics()
     sent, dropped = int(metrics["record-send-total"]), int(metrics["record-drop-total"])
     if bad_line:
+        sent = envelope.halves_sent if half else sent
         raise click.ClickException(f"{bad_line}; sent {counted(sent, 'record')} before it")
     if dropped:
         raise click.ClickException(
@@ -112,7 +113,7 @@ def produce(
         click.echo(summary(metrics, time.perf_counter() - started))
 
 
-@frozen
+@define
 class _Envelope:
     """What goes with every line."""
 
@@ -124,6 +125,7 @@ class _Envelope:
     tag: str | None
     delay_ms: int | None
     half: bool
+    halves_sent: int = 0
 
     def send(self, producer: Producer, lines: list[bytes], path: str, first_number: int) -> None:
         send, topic, key, key_field = self._sender(producer), self.topic, self.key, self.key_field
@@ -141,6 +143,7 @@ class _Envelope:
     def _sender(self, producer: Producer) -> Callable[..., object]:
         def send_half(topic: str, line: bytes, key: Any, headers: Any, partition: Any) -> None:
             half = producer.send_half(topic, line, key, headers, partition, tag=self.tag)
+            self.halves_sent += 1
             try:
                 click.echo(half.transaction_id)
             except BrokenPipeError:  # which would pass for success, with the input half sent

@@ -66,9 +66,8 @@ def _age(path: str) -> int:
 
 def _show_json(transaction_id: str, content: Content) -> None:
     place = {"topic": content.parcel.topic, "partition": content.parcel.partition}
-    show_json(
-        {"id": transaction_id, "group": content.group, **place, **record_fields(content.record)}
-    )
+    sender = {"transaction_id": transaction_id, "producer_group": content.group}
+    show_json({**sender, **place, **record_fields(content.record)})
 
 
 def _show_line(transaction_id: str, content: Content) -> None:

@@ -7,7 +7,7 @@ from sdk.cli.flag_types import duration_ms, moment_ms
 from tests.support.command import forebay, started
 from tests.support.messaging import park, values
 from tests.support.programs import eventually
-from tests.support.store import T0
+from tests.support.store import T0, fill
 
 
 @pytest.fixture
@@ -23,7 +23,7 @@ def test_durations_and_times_as_people_type_them():
         assert moment_ms(text) == T0
     assert moment_ms("2023-11-14") == time.mktime((2023, 11, 14, 0, 0, 0, 0, 0, -1)) * 1000
     before = time.time() * 1000 - 900_001
-    assert before <= moment_ms("15m") <= time.time() * 1000 - 900_000
+    assert before <= moment_ms("15m") <= moment_ms("15m ago") <= time.time() * 1000 - 900_000
     for text in ("", "30", "-1s", "5x", "1s junk"):
         with pytest.raises(ValueError, match="not a duration"):
             duration_ms(text)
@@ -61,7 +61,8 @@ def test_half_messages_are_listed_and_settled(target, path, store, new_producer)
         ids = kept.decode(), held.transaction_id
         _, errors = forebay("transactions", path, "--commit", *ids, status=1)
         assert f"a running producer holds {held.transaction_id}" in errors
-        assert json.loads(forebay("transactions", path, "--json")[0])["value"] == "held"
+        fields = json.loads(forebay("transactions", path, "--json")[0])
+        assert (fields["transaction_id"], fields["value"]) == (held.transaction_id, "held")
     assert values(store) == [b"a", b"held"]
 
 
@@ -75,3 +76,29 @@ def test_a_group_resumes_and_a_failing_command_rejects(new_producer, path, store
     output, errors = forebay(*group, "--exec", "grep good", "--retry-delays", "0s", "-f", "-n", 3)
     assert output == b"good\n" and "rejected offset 1 of t-0 on try 2" in errors
     assert values(store, "%DLQ%g") == [b"bad"]
+
+
+@pytest.mark.parametrize("command", [" ", "grep 'unclosed"])
+def test_a_command_that_is_none_uses_up_no_record(store, path, command):
+    fill(store, 1)
+    _, errors = forebay("consume", path, "t", "--group", "g", "--exec", command, status=2)
+    assert "--exec" in errors and not (path / "readers").exists()
+
+
+def test_following_releases_outlasts_trouble(store, path, clock):
+    park(store, b"v", 1000)
+    state = path / "delayed" / "state"
+    with started("release", path, "--follow") as follower:
+        follower.stdout.readline()
+        sound = state.read_bytes()
+        state.write_bytes(b"junk")
+        assert b"cannot release delayed messages yet" in follower.stderr.readline()
+        state.write_bytes(sound)
+        park(store, b"after", 1000)
+        eventually(lambda: values(store) == [b"v", b"after"])
+
+
+def test_a_bad_line_counts_the_halves_before_it(target):
+    flags = "--half", "--key-field", "id"
+    _, errors = forebay("produce", target, "t", *flags, stdin=b'{"id":1}\nbad\n', status=1)
+    assert "sent 1 record before it" in errors
