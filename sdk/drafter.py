@@ -182,8 +182,17 @@ def _pairs(headers: Any, tag: str | None) -> list[Header]:
             raise wrong_type("headers", "a mapping or (name, value) pairs", headers)
     pairs = [_header(pair) for pair in headers]
     if tag is not None:
-        pairs.append((TAG_HEADER, _bytes(_text(tag, "tag"), "tag")))
+        pairs.append((TAG_HEADER, _tag_bytes(_text(tag, "tag"))))
     return pairs
+
+
+def _tag_bytes(tag: str) -> bytes | None:
+    if not tag or tag == "*" or "||" in tag or tag != tag.strip():
+        raise InvalidValueError(
+            f"no filter could name the tag {tag!r:.60}: a tag is not empty or '*', "
+            "has no '||', and has no space at either end"
+        )
+    return _bytes(tag, "tag")
 
 
 def _header(pair: Any) -> Header:

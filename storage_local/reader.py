@@ -117,7 +117,12 @@ class StoreReader:
         return self.layout.cursor(found, partition, offset, parse_tags(tags))
 
     def find_by_key(
-        self, topic: str, key: bytes | str, since_ms: int | None = None, until_ms: int | None = None
+        self,
+        topic: str,
+        key: bytes | str,
+        *,
+        since_ms: int | None = None,
+        until_ms: int | None = None,
     ) -> Iterator[tuple[int, Record]]:
         """(partition, record) for each record with this key, by partition and then by offset.
 

@@ -33,6 +33,6 @@ def query(
         raise click.UsageError("--until is before --since")
     render = output_format(as_json)
     with open_directory(directory) as store:
-        found = store.find_by_key(topic, os.fsencode(key), since, until)
+        found = store.find_by_key(topic, os.fsencode(key), since_ms=since, until_ms=until)
         for partition, record in islice(found, max_records and min(max_records, sys.maxsize)):
             sys.stdout.buffer.write(render(partition, [record]))

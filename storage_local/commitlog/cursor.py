@@ -42,6 +42,7 @@ class QueueCursor(Cursor):
             raise disk_error(error) from error
 
     def _poll(self) -> list[StoredBatch]:
+        before = self.offset
         try:
             while (queue := self._look()).offset > self.offset:
                 files = ConsumeQueue(self._log.fs, self._log.root, queue)
@@ -55,6 +56,7 @@ class QueueCursor(Cursor):
                     if batches:
                         return batches
         except BaseException:
+            self.offset = before  # the batches read since then have not been handed over
             self._lose_place()
             self._queue = None
             raise

@@ -34,7 +34,7 @@ def add(store, batches, start=0):
 def check_keys(store):
     everything = [(p, record) for p in (0, 1) for record in store.read("t", p)]
     for key, since, until in ((b"7", 0, 999), (b"", 40, 70), (b"", 95, 95), (b"no", 0, 999)):
-        assert list(store.find_by_key("t", key, T0 + since, T0 + until)) == [
+        assert list(store.find_by_key("t", key, since_ms=T0 + since, until_ms=T0 + until)) == [
             (partition, record)
             for partition, record in everything
             if record.key == key and since <= record.timestamp_ms - T0 <= until

@@ -1,11 +1,15 @@
 """Consume queues: constant-time look-ups, and nothing depends on their being right."""
 
+import errno
 import random
 import shutil
+from contextlib import suppress
 
 import pytest
 
+from storage_local import DiskError
 from storage_local.commitlog import consumequeue, writer
+from storage_local.commitlog.log import Log
 from tests.support.commitlog import Meter, overwrite
 from tests.support.faults import FaultyFileSystem
 from tests.support.store import T0, fill, numbered, offsets, snapshot, stored
@@ -137,3 +141,24 @@ def test_lost_settings_do_not_lose_a_topics_records(reopen, path):
         assert [(topic.name, topic.num_partitions) for topic in store.topics()] == [("t", 2)]
         fill(store, 1, partition=1, first=4)
     assert stored(path, partition=1) == list(range(6))
+
+
+@pytest.mark.parametrize("error", [errno.EMFILE, errno.ENOENT])
+def test_a_poll_that_fails_midway_skips_nothing(reopen, path, monkeypatch, error):
+    def failing_walk(log, position):
+        for found in walk(log, position):
+            if found.position > 300 and failures:
+                raise failures.pop()
+            yield found
+
+    with reopen() as store:
+        end = fill(store, 10)
+    shutil.rmtree(path / "consumequeue")
+    walk, failures, found = Log.walk, [OSError(error, "cannot open")], []
+    with reopen() as store:
+        cursor = store.cursor("t", 0)
+        monkeypatch.setattr(Log, "walk", failing_walk)
+        for _ in range(3):
+            with suppress(DiskError):
+                found += [record for batch in cursor.poll() for record in batch.records()]
+    assert not failures and offsets(found) == list(range(end))

@@ -34,7 +34,7 @@ def test_look_up_finds_a_key_within_both_ends_of_a_range(sent, store):
     for key in (b"Aa", b"", b"nobody"):
         times = sorted(row[3] for row in sent if row[1] == key) or [T0] * 20
         for since, until in [(None, None), (times[5], times[15]), (times[9], times[9])]:
-            found = store.find_by_key("t", key.decode(), since, until)
+            found = store.find_by_key("t", key.decode(), since_ms=since, until_ms=until)
             assert [(partition, int(record.value)) for partition, record in found] == sorted(
                 (partition, n)
                 for partition, its_key, _, time, n in sent
@@ -55,10 +55,18 @@ def test_bad_questions_are_refused_at_the_call(store):
     for tags in ("A ||", "||", ["A"]):
         with pytest.raises(InvalidArgumentError, match="tag"):
             store.read("t", 0, tags=tags)
-    for arguments, word in [((None,), "key"), ((7,), "key"), (("k", 5, 4), "until_ms")]:
+    for key, until_ms, word in [(None, 5, "key"), (7, 5, "key"), ("k", 4, "until_ms")]:
         with pytest.raises(InvalidArgumentError, match=word):
-            store.find_by_key("t", *arguments)
+            store.find_by_key("t", key, since_ms=5, until_ms=until_ms)
     with pytest.raises(UnknownTopicError):
         store.find_by_key("other", "k")
     with pytest.raises(UnknownTopicError):
         store.read("other", 0, since_ms=0)
+
+
+def test_a_tag_that_no_filter_could_name_is_refused(new_producer):
+    with new_producer() as producer:
+        for tag in ("", "*", " A", "A\n", "A || B"):
+            for send in (producer.send, producer.send_half):
+                with pytest.raises(ValueError, match="no filter could name"):
+                    send("t", b"v", tag=tag)
