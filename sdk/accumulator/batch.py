@@ -108,11 +108,13 @@ class ProducerBatch:
         self, producer_id: int = -1, epoch: int = -1, sequence: int = -1
     ) -> bytearray | memoryview:
         """The whole batch, as it is stored or sent. It may be sealed again with other stamps."""
-        self.compress()
         builder = self.builder
-        sealed = builder.buffer[: builder.size] if self.compressed is None else self.compressed
+        if self.codec is None:
+            return builder.seal(producer_id, epoch, sequence)
+        self.compress()
+        assert self.compressed is not None
         write_header(
-            sealed, 0 if self.codec is None else self.codec.id, builder.record_count,
-            builder.base_timestamp, builder.max_timestamp, producer_id, epoch, sequence,
+            self.compressed, self.codec.id, builder.record_count, builder.base_timestamp,
+            builder.max_timestamp, producer_id, epoch, sequence,
         )  # fmt: skip
-        return sealed
+        return self.compressed

@@ -9,9 +9,10 @@ cdef class BatchBuilder:
     cdef readonly Py_ssize_t size, record_count
     cdef readonly long long base_timestamp, max_timestamp
     cdef Py_buffer _batch, _progress
-    cdef uint32_t _checksum
+    cdef uint32_t _checksum, _first_checksum
 
     cpdef bint append(self, long long timestamp, bytes key, bytes value, bytes headers) except -1
+    cpdef seal(self, long long producer_id, short producer_epoch, int base_sequence)
 
 
 cdef uint32_t extend_crc(uint32_t crc, const unsigned char* data, size_t size) except? 0

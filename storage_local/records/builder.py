@@ -56,6 +56,15 @@ class BatchBuilder:
             self.max_timestamp = timestamp
         return True
 
+    def seal(self, producer_id: int, producer_epoch: int, base_sequence: int) -> memoryview:
+        """Write the header, and return the whole batch, uncompressed."""
+        batch = self.buffer[: self.size]
+        write_header(
+            batch, 0, self.record_count, self.base_timestamp, self.max_timestamp, producer_id,
+            producer_epoch, base_sequence,
+        )  # fmt: skip
+        return batch
+
 
 def encode_headers(headers: Sequence[tuple[str, bytes | None]]) -> bytes:
     """The `headers` argument of the other functions here."""

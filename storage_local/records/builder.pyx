@@ -60,11 +60,41 @@ cdef extern from *:
 cdef Py_ssize_t HEADER_SIZE = header.HEADER_SIZE
 cdef bint CPU_HAS_CRC32C = cpu_has_crc32c()
 
+cdef enum:
+    CRC_AT = 17
+    CRC_FROM = 21
+    SHORT_BATCH = 2048  # below this, the plain loop is the cheapest way to a CRC
+
 
 cdef uint32_t extend_crc(uint32_t crc, const unsigned char* data, size_t size) except? 0:
     if CPU_HAS_CRC32C:
         return cpu_crc32c(crc, data, size)
     return crc32c(data[:size], crc)
+
+
+cdef uint32_t multiply_crc(uint32_t left, uint32_t right) noexcept:
+    """As polynomials, modulo CRC-32C's. The top bit is the constant term."""
+    cdef uint32_t product = 0
+    cdef int bit
+    for bit in range(31, -1, -1):
+        product ^= right & -(left >> bit & 1)
+        right = right >> 1 ^ 0x82F63B78U & -(right & 1)
+    return product
+
+
+cdef uint32_t[32] BYTE_SHIFTS  # entry n carries a CRC past 2**n bytes
+BYTE_SHIFTS[0] = 1U << 23
+for power in range(1, 32):
+    BYTE_SHIFTS[power] = multiply_crc(BYTE_SHIFTS[power - 1], BYTE_SHIFTS[power - 1])
+
+
+cdef uint32_t carry_crc(uint32_t crc, uint32_t size) noexcept:
+    """What a difference between two CRCs becomes once both have taken the same `size` bytes."""
+    cdef int bit
+    for bit in range(32):
+        if size >> bit & 1:
+            crc = multiply_crc(crc, BYTE_SHIFTS[bit])
+    return crc
 
 
 @cython.final
@@ -79,7 +109,7 @@ cdef class BatchBuilder:
         self.buffer = buffer
         self.size = HEADER_SIZE
         self.base_timestamp = self.max_timestamp = base_timestamp
-        self._checksum = checksum
+        self._checksum = self._first_checksum = checksum
 
     def __dealloc__(self):
         PyBuffer_Release(&self._batch)
@@ -111,6 +141,22 @@ cdef class BatchBuilder:
             self.max_timestamp = timestamp
         return True
 
+    cpdef seal(self, long long producer_id, short producer_epoch, int base_sequence):
+        cdef unsigned char* start = <unsigned char*>self._batch.buf
+        cdef uint32_t checksum
+        batch = self.buffer[: self.size]
+        put_header(
+            start, self.size, 0, self.record_count, self.base_timestamp, self.max_timestamp,
+            producer_id, producer_epoch, base_sequence,
+        )
+        if self._progress.buf == NULL or self.size < SHORT_BATCH:
+            checksum = batch_crc(batch, start, self.size)
+        else:  # the running CRC has been over the records already: only what precedes them differs
+            checksum = extend_crc(0, start + CRC_FROM, HEADER_SIZE - CRC_FROM) ^ self._first_checksum
+            checksum = carry_crc(checksum, self.size - HEADER_SIZE) ^ self._checksum
+        put_int(start + CRC_AT, checksum, 4)
+        return batch
+
 
 def write_header(
     batch, int attributes, int record_count, long long base_timestamp, long long max_timestamp,
@@ -118,23 +164,35 @@ def write_header(
 ):
     cdef Py_buffer view
     cdef unsigned char* start
-    cdef unsigned char* at
     PyObject_GetBuffer(batch, &view, PyBUF_WRITABLE)
     try:
         if view.len < HEADER_SIZE:
             raise ValueError("there is no room for a header")
         start = <unsigned char*>view.buf
-        at = put_int(put_int(put_int(put_int(start, 0, 8), view.len - 12, 4), -1, 4), 2, 1)
-        at = put_int(put_int(at + 4, attributes, 2), record_count - 1, 4)
-        at = put_int(put_int(at, base_timestamp, 8), max_timestamp, 8)
-        at = put_int(put_int(put_int(at, producer_id, 8), producer_epoch, 2), base_sequence, 4)
-        put_int(at, record_count, 4)
-        if view.len < 2048:  # from here on, the package's wider loop repays the call
-            put_int(start + 17, extend_crc(0, start + 21, view.len - 21), 4)
-        else:
-            put_int(start + 17, header.checksum(batch), 4)
+        put_header(
+            start, view.len, attributes, record_count, base_timestamp, max_timestamp,
+            producer_id, producer_epoch, base_sequence,
+        )
+        put_int(start + CRC_AT, batch_crc(batch, start, view.len), 4)
     finally:
         PyBuffer_Release(&view)
+
+
+cdef void put_header(
+    unsigned char* at, Py_ssize_t size, int attributes, int record_count, long long base_timestamp,
+    long long max_timestamp, long long producer_id, short producer_epoch, int base_sequence,
+) noexcept:
+    at = put_int(put_int(put_int(put_int(at, 0, 8), size - 12, 4), -1, 4), 2, 1)
+    at = put_int(put_int(at + 4, attributes, 2), record_count - 1, 4)
+    at = put_int(put_int(at, base_timestamp, 8), max_timestamp, 8)
+    at = put_int(put_int(put_int(at, producer_id, 8), producer_epoch, 2), base_sequence, 4)
+    put_int(at, record_count, 4)
+
+
+cdef uint32_t batch_crc(batch, const unsigned char* start, Py_ssize_t size) except? 0:
+    if size < SHORT_BATCH:
+        return extend_crc(0, start + CRC_FROM, size - CRC_FROM)
+    return header.checksum(batch)
 
 
 cpdef bytes encode_headers(headers):

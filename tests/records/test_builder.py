@@ -5,7 +5,7 @@ import pytest
 from crc32c import crc32c
 
 from storage_local.records import builder
-from storage_local.records.header import HEADER_SIZE
+from storage_local.records.header import HEADER_SIZE, check_batch
 from tests.support.records import NOW, random_records
 from tests.support.twins import each_twin, needs_compiled, python_twin
 
@@ -41,6 +41,17 @@ def test_the_twins_write_the_same_header(size, stamps):
     builder.write_header(ours, 3, 300, NOW, NOW + 5, *stamps)
     python_twin(builder).write_header(theirs, 3, 300, NOW, NOW + 5, *stamps)
     assert ours == theirs
+
+
+@each_twin("twin", builder)
+@pytest.mark.parametrize("progress", [None, memoryview(bytearray(8))])
+def test_a_sealed_batch_has_the_right_crc_at_every_size(twin, progress):
+    rng = random.Random(3)
+    batch = twin.BatchBuilder(memoryview(bytearray(3 << 20)), NOW, progress, rng.getrandbits(32))
+    for number in range(60):
+        assert batch.append(NOW, None, rng.randbytes(int(1.24**number)), NO_HEADERS)
+        header = check_batch(batch.seal(7, 1, number))
+        assert (header.record_count, header.base_sequence) == (number + 1, number)
 
 
 @each_twin("twin", builder)
