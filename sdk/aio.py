@@ -18,19 +18,19 @@ from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
 from anyio.to_thread import run_sync
 
 from .accumulator.draft import Draft
-from .async_intake import NOT_STARTED, AsyncIntake
-from .awaiting import wait_on
 from .config.build import build_config, options_from_dotted
 from .delivery import Delivery
-from .drafter import Headers
 from .engine import process
 from .engine.admission import admit
 from .engine.link import Link
 from .errors import ProducerClosedError, UndeliveredError
+from .intake.awaitable import NOT_STARTED, AsyncIntake
+from .intake.drafter import Headers
 from .routing.queue import Selector
+from .runtime.awaiting import wait_on
+from .runtime.waiting import deadline_after
 from .transactions import HalfMessage, new_half, store_half
 from .transport.targets import Target, transport_opener
-from .waiting import deadline_after
 
 # How long a cancelled `async with` still waits for its records. The sender then goes on alone.
 _PATIENCE_WHEN_CANCELLED = 0.5

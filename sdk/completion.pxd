@@ -1,6 +1,6 @@
 cimport cython
 
-from .mutex cimport Mutex
+from .runtime.mutex cimport Mutex
 
 
 @cython.final

@@ -5,12 +5,12 @@ Everything here changes under the producer's lock. Once `done`, it may be read w
 
 from collections.abc import Callable
 
-from .callbacks import Call, CallbackThread
 from .errors import DeliveryError, UndeliveredError
-from .mutex import Mutex
 from .receipt import Ack, Receipt
 from .routing.queue import Queue
-from .waiting import Wait, Wake, until
+from .runtime.callbacks import Call, CallbackThread
+from .runtime.mutex import Mutex
+from .runtime.waiting import Wait, Wake, until
 
 
 class Reporter:

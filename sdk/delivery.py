@@ -6,18 +6,18 @@ from functools import partial
 from math import inf
 from typing import Any
 
-from .bell import Bell
-from .callbacks import run_callback
 from .completion import Completion
 from .config.checks import wrong_type
 from .errors import DeliveryError, InvalidTypeError, ProducerError, WaitTimeoutError
 from .receipt import Receipt
-from .waiting import Wait, Wake, block_on, deadline_after
+from .runtime.bell import Bell
+from .runtime.callbacks import run_callback
+from .runtime.waiting import Wait, Wake, block_on, deadline_after
 
 try:
     import cython
 except ImportError:
-    from . import uncompiled as cython
+    from .runtime import uncompiled as cython
 
 
 @cython.no_gc
@@ -81,7 +81,7 @@ class Delivery:
     def __await__(self) -> Generator[Any, None, Receipt]:
         """`result()` for asyncio and trio. Cancelling it ends only the wait."""
         if not self._completion.done:
-            from .awaiting import wait_on  # only async programs pay for importing anyio
+            from .runtime.awaiting import wait_on  # only async programs pay for importing anyio
 
             yield from wait_on(partial(self._wait, deadline=inf)).__await__()
         return self.result()

@@ -10,13 +10,13 @@ from attrs import evolve
 
 from .accumulator.draft import new_draft
 from .config.checks import wrong_type
-from .drafter import Drafter
 from .engine import admission, process
 from .engine.link import Link
 from .errors import InvalidTypeError, ProducerClosedError, ProducerError, UndeliveredError
+from .intake.drafter import Drafter
 from .producer import Producer
+from .runtime.waiting import block_on, deadline_after
 from .transport.targets import Target
-from .waiting import block_on, deadline_after
 
 if TYPE_CHECKING:
     from .aio import AsyncProducer

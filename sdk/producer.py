@@ -1,4 +1,4 @@
-"""The blocking facade. send() itself is in intake.py, where it is compiled."""
+"""The blocking facade. send() itself is in intake/blocking.py, where it is compiled."""
 
 import os
 import weakref
@@ -10,16 +10,16 @@ from typing import Any, Self
 from .accumulator.draft import Draft
 from .config.build import build_config, options_from_dotted
 from .delivery import Delivery
-from .drafter import Headers
 from .engine import process
 from .engine.admission import admit
 from .engine.link import Link
 from .errors import UndeliveredError
-from .intake import Intake
+from .intake.blocking import Intake
+from .intake.drafter import Headers
 from .routing.queue import Selector
+from .runtime.waiting import block_on
 from .transactions import HalfMessage, new_half, store_half
 from .transport.targets import Target
-from .waiting import block_on
 
 
 class Producer(Intake):

@@ -15,7 +15,7 @@ from .engine.link import Link
 from .errors import InvalidValueError, ProducerError
 from .message import Half
 from .receipt import Receipt
-from .waiting import Wait, Wake
+from .runtime.waiting import Wait, Wake
 
 
 def new_half() -> Half:

@@ -47,7 +47,7 @@ def unpack_position(data: bytes) -> tuple[Any, ...] | None:
 
 def first_offset_needed(store: "StoreReader", name: str, partition: int) -> int | None:
     """A retention hold. In doubt it keeps everything, as the forwarder would send everything."""
-    site = store.layout.site
+    site = store._live_layout.site
     if site.fs.size(os.path.join(site.root, SETTINGS)) is None:
         return None
     if not is_forwarded(topic := store.topic(name)):

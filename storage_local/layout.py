@@ -55,7 +55,7 @@ class Report:
     records: int = 0
     size: int = 0
 
-    def check(self, batch: StoredBatch) -> bool:
+    def _check(self, batch: StoredBatch) -> bool:
         """Count a batch if its records decode, or else note why they do not."""
         try:
             with suppress(CodecError):  # without the library, its CRC has to do
@@ -135,7 +135,7 @@ class Layout(ABC):
 
     @abstractmethod
     def verify(self, topics: Sequence[Topic], report: Report) -> None:
-        """Pass every batch to `report.check`, and add whatever else is wrong to its findings."""
+        """Pass every batch to `report._check`, and add whatever else is wrong to its findings."""
 
     def survey(self, topic: Topic, partition: int, offset: int) -> Iterator[StoredBatch | Finding]:
         """A partition's batches, for `dump`. An override may report damage and carry on."""
@@ -154,7 +154,7 @@ class Layout(ABC):
 
     @abstractmethod
     def append(self, entries: Sequence[tuple[Topic, int, Buffers]]) -> list[int | StoreError]:
-        """As `Store.append_many`. No entry is empty, and no partition comes twice."""
+        """As `Store._append_many`. No entry is empty, and no partition comes twice."""
 
     @abstractmethod
     def others_wrote(self, only_appends: bool) -> None:

@@ -49,9 +49,13 @@ class StoreReader:
         self._read_marker()
 
     @property
+    def layout(self) -> str:
+        """How the files are arranged: "partitioned" or "commitlog"."""
+        return self._live_layout.name
+
+    @property
     @typed_errors
-    def layout(self) -> Layout:
-        """How the files are arranged. `layout.name` is what `open_store` takes."""
+    def _live_layout(self) -> Layout:
         if not self._marked:  # the first writer may have come since, and chosen another
             self._read_marker()
         return self._layout
@@ -114,7 +118,7 @@ class StoreReader:
         if not self._knows_of_journals:
             self._mention_journals()
         found = self._topic_with(topic, partition)
-        return self.layout.cursor(found, partition, offset, parse_tags(tags))
+        return self._live_layout.cursor(found, partition, offset, parse_tags(tags))
 
     def find_by_key(
         self,
@@ -138,26 +142,26 @@ class StoreReader:
     def start_offset(self, topic: str, partition: int) -> int:
         """The offset of the oldest record that is kept."""
         found = self._topic_with(topic, partition)
-        return self.layout.start_offset(found, partition)
+        return self._live_layout.start_offset(found, partition)
 
     @typed_errors
     def end_offset(self, topic: str, partition: int) -> int:
         """The offset that the next record will get."""
         found = self._topic_with(topic, partition)
-        return self.layout.end_offset(found, partition)
+        return self._live_layout.end_offset(found, partition)
 
     @typed_errors
     def offset_for_time(self, topic: str, partition: int, timestamp_ms: int) -> int | None:
         """The offset of the first record stamped at or after this time, or None if none is."""
         check_number("timestamp_ms", timestamp_ms, -INT64_MAX)
         found = self._topic_with(topic, partition)
-        return self.layout.offset_for_time(found, partition, timestamp_ms)
+        return self._live_layout.offset_for_time(found, partition, timestamp_ms)
 
     @typed_errors
     def size(self, topic: str, partition: int) -> int:
         """The bytes that a partition's batches take."""
         found = self._topic_with(topic, partition)
-        return self.layout.size(found, partition)
+        return self._live_layout.size(found, partition)
 
     @typed_errors
     def waiting_in_journals(self) -> dict[tuple[str, int], int]:
@@ -184,7 +188,7 @@ class StoreReader:
         self, topic: Topic, key: bytes, since_ms: int, until_ms: int
     ) -> Iterator[tuple[int, Record]]:
         try:
-            yield from self.layout.find_by_key(topic, key, since_ms, until_ms)
+            yield from self._live_layout.find_by_key(topic, key, since_ms, until_ms)
         except OSError as error:
             raise disk_error(error) from error
 
@@ -207,7 +211,7 @@ class StoreReader:
         pause = _SHORTEST_PAUSE
         while not self._closed:
             if cursor is None and (found := self._find(topic)) and partition < found.num_partitions:
-                cursor = self.layout.cursor(found, partition, offset, parse_tags(tags))
+                cursor = self._live_layout.cursor(found, partition, offset, parse_tags(tags))
             if cursor and (batches := cursor.poll()):
                 yield from batches
                 pause = _SHORTEST_PAUSE
@@ -216,7 +220,7 @@ class StoreReader:
                 pause = min(2 * pause, _LONGEST_PAUSE)
 
     def _topics_but(self, left_out: Iterable[str]) -> list[Topic]:
-        counts = self.layout.discover()
+        counts = self._live_layout.discover()
         names = sorted({*counts, *self._catalog.names()}.difference(left_out))
         return [topic for name in names if (topic := self._find(name, counts))]
 
@@ -224,7 +228,7 @@ class StoreReader:
     def _find(self, name: str, counts: dict[str, int] | None = None) -> Topic | None:
         if topic := self._catalog.load(name):
             return topic
-        count = (self.layout.discover() if counts is None else counts).get(name)
+        count = (self._live_layout.discover() if counts is None else counts).get(name)
         if not count or self._catalog.is_in_transit(name):
             return None
         # A writer may have made both the file and the directories since we looked for the file.

@@ -41,18 +41,18 @@ def open_store(
     fsync: bool = False,
     create: bool = True,
     layout: str | None = None,
-    fs: FileSystem | None = None,
+    _fs: FileSystem | None = None,
 ) -> "Store":
     """Open the store in a directory, which is made if it is missing and `create` is set.
 
     With `fsync`, an append returns only once it would survive power loss. `layout` None keeps an
-    existing store's own and gives a new one "partitioned". `fs` is for injecting faults.
+    existing store's own and gives a new one "partitioned". `_fs` is for our own tests.
     """
     if not isinstance(path, str | os.PathLike) or not (name := os.fsdecode(path)) or "\0" in name:
         raise InvalidArgumentError(f"path must name a directory, not {path!r:.60}")
     if layout is not None:
         layout_class(layout)
-    root, fs = os.path.realpath(name), fs or FileSystem()
+    root, fs = os.path.realpath(name), _fs or FileSystem()
     is_new = fs.size(root) is None
     if is_new and not create:
         raise StoreError(f"there is no store at {name}: no such directory")
@@ -62,7 +62,7 @@ def open_store(
         raise StoreError(f"{name} is a file, but a store needs a directory")
     store = Store(root, fs, fsync, layout)
     if create and (is_new or layout) and not store._marked:
-        store.check_writable()
+        store._check_writable()
     return store
 
 
@@ -115,7 +115,7 @@ class Store(StoreWriter):
     def create_topic(self, name: str, num_partitions: int = 1, **settings: int | None) -> Topic:
         """The settings are `segment_bytes`, `segment_ms`, `retention_bytes` and `retention_ms`."""
         wanted = new_topic(name, num_partitions=num_partitions, **settings)
-        with self.locked():
+        with self._locked():
             if self._find(name):
                 raise TopicExistsError(f"topic {name!r} already exists in {self.path}")
             return self._save(wanted, None)
@@ -138,12 +138,12 @@ class Store(StoreWriter):
             retention_bytes=retention_bytes,
             retention_ms=retention_ms,
         )
-        with self.locked():
+        with self._locked():
             return self._find(name) or self._save(wanted, None)
 
     def configure_topic(self, name: str, **settings: int | None) -> Topic:
         """Change some of a topic's settings, for every process."""
-        with self.locked():
+        with self._locked():
             old = self.topic(name)
             new = with_settings(old, settings)
             if new.num_partitions < old.num_partitions:
@@ -161,7 +161,7 @@ class Store(StoreWriter):
         """Delete a topic and all its records."""
         check_topic_name(name)
         self.finish_journals()  # or they would bring the topic back
-        with self.locked():
+        with self._locked():
             if not self._catalog.is_being_deleted(name):
                 with suppress(DamageError):  # its settings are about to go anyway
                     self.topic(name)
@@ -173,7 +173,7 @@ class Store(StoreWriter):
         """Delete the segments that topics' limits no longer cover, and return how many."""
         if all(topic.retention_ms == topic.retention_bytes == -1 for topic in self.topics()):
             return 0
-        with self.locked():
+        with self._locked():
             now_ms = time.time_ns() // 1_000_000 if now_ms is None else now_ms
             return self._layout.apply_retention(self.topics(), now_ms)
 
@@ -194,7 +194,7 @@ class Store(StoreWriter):
         """
         from .messaging.upkeep import repair_notes
 
-        with self.locked():
+        with self._locked():
             self._announce_change()
             for name in self._catalog.names(".gone"):
                 self._finish_deletion(name)
@@ -215,7 +215,7 @@ class Store(StoreWriter):
         report = Report([Finding(e.path, e.position, e.reason) for e in damaged.values()])
         topics = self._topics_but(damaged)
         report.findings += [finding for _, _, finding in self._hidden_partitions(topics)]
-        self.layout.verify(topics, report)
+        self._live_layout.verify(topics, report)
         report.findings += check_notes(self)
         with suppress(DamageError):  # which is among the findings already
             report.findings += self._journal_findings()
@@ -223,7 +223,7 @@ class Store(StoreWriter):
 
     def _hidden_partitions(self, topics: list[Topic]) -> Iterator[tuple[Topic, int, Finding]]:
         """Settings that are older than the log, as after power loss, hide records from readers."""
-        counts = self.layout.discover()
+        counts = self._live_layout.discover()
         for topic in topics:
             beyond = range(topic.num_partitions, counts.get(topic.name, 0))
             if last := next((n for n in reversed(beyond) if self._layout.size(topic, n)), 0):

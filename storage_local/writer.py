@@ -47,13 +47,13 @@ class StoreWriter(StoreReader):
         """Finish the indexes and end any `follow`. The log needs no closing to be whole."""
         with self._lock.threads:
             if self._topics and not self._closed:
-                with suppress(StoreError), self.locked():  # indexes can be rebuilt
+                with suppress(StoreError), self._locked():  # indexes can be rebuilt
                     self._layout.flush()
             self._closed = True
             self._lock.close()
 
     @contextmanager
-    def locked(self) -> Iterator[None]:
+    def _locked(self) -> Iterator[None]:
         """Keep every other writer out, in any thread or process. Re-entrant."""
         try:
             with self._lock:
@@ -66,11 +66,11 @@ class StoreWriter(StoreReader):
         except OSError as error:
             raise disk_error(error) from error
 
-    def check_writable(self) -> None:
+    def _check_writable(self) -> None:
         """Raise StoreError now if this process cannot write here."""
         if not os.access(self.path, os.W_OK | os.X_OK):
             raise StoreError(f"cannot write to {self.path}: it is read-only")
-        with self.locked():
+        with self._locked():
             pass
 
     def append(self, topic: str, partition: int, batch: Bytes) -> int:
@@ -80,12 +80,12 @@ class StoreWriter(StoreReader):
         """
         check_topic_name(topic)
         check_number("partition", partition, 0, MAX_PARTITIONS - 1)
-        (result,) = self.append_many([(topic, partition, [check_new_batch(batch)])])
+        (result,) = self._append_many([(topic, partition, [check_new_batch(batch)])])
         if isinstance(result, StoreError):
             raise result
         return result
 
-    def append_many(self, entries: Sequence[Entry]) -> list[int | StoreError]:
+    def _append_many(self, entries: Sequence[Entry]) -> list[int | StoreError]:
         """Store each entry's batches, all or none. They are not checked, and must be writable.
 
         Returns, for each entry, the base offset of its first batch or the reason it failed.
@@ -107,7 +107,7 @@ class StoreWriter(StoreReader):
 
     def sync(self, topic: str, partition: int, from_offset: int = 0) -> int:
         """Make a partition survive power loss, whoever wrote it, up to the offset returned."""
-        with self.locked():  # so that the end is not one that a failing append takes back
+        with self._locked():  # so that the end is not one that a failing append takes back
             found = self._topic_with(topic, partition)
             end = self._layout.next_offset(found, partition)
             if found.id and found not in self._synced_topics:
@@ -118,7 +118,7 @@ class StoreWriter(StoreReader):
         except OSError as error:
             raise disk_error(error) from error
         except SyncError:
-            with self.locked():
+            with self._locked():
                 raise
         return end
 
@@ -155,7 +155,7 @@ class StoreWriter(StoreReader):
         merged: dict[tuple[str, int], list[bytearray | memoryview]] = {}
         for name, partition, batches in entries:
             merged.setdefault((name, partition), []).extend(batches)
-        results = self.append_many([(*key, batches) for key, batches in merged.items()])
+        results = self._append_many([(*key, batches) for key, batches in merged.items()])
         by_key = dict(zip(merged, results, strict=True))
         return [
             read_header(batches[0]).base_offset

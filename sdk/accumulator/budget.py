@@ -2,7 +2,7 @@
 
 from collections import deque
 
-from ..waiting import Wake
+from ..runtime.waiting import Wake
 
 
 class Claim:

@@ -8,7 +8,7 @@ from ..routing.choice import Choice
 try:
     import cython
 except ImportError:
-    from .. import uncompiled as cython
+    from ..runtime import uncompiled as cython
 
 
 @cython.no_gc

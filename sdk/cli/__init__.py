@@ -42,7 +42,7 @@ def _show_version(ctx: click.Context, _: click.Parameter, wanted: bool) -> None:
         number = version("forebay")
     except PackageNotFoundError:
         number = "from source"
-    intake = find_spec("..intake", __name__)
+    intake = find_spec("..intake.blocking", __name__)
     compiled = intake is not None and not str(intake.origin).endswith(".py")
     click.echo(f"forebay {number} ({'compiled' if compiled else 'interpreted'})")
     ctx.exit()

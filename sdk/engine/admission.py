@@ -10,7 +10,7 @@ from ..completion import Completion
 from ..delivery import Delivery, new_delivery
 from ..errors import BufferFullError, DeliveryError, TargetError, WaitTimeoutError
 from ..message import Message
-from ..waiting import Wait, Wake, until
+from ..runtime.waiting import Wait, Wake, until
 from .engine import Engine
 
 _LEAST_WAIT_FOR_A_LOCAL_ROUTE = 1.0  # so that max_block_ms=0 can still create a topic

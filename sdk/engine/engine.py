@@ -10,10 +10,10 @@ from ..accumulator.parking import Parking
 from ..config.producer import Config
 from ..delivery import Delivery
 from ..errors import ProducerClosedError, ProducerError, WaitTimeoutError
-from ..mutex import Mutex
 from ..routing.table import RouteTable
+from ..runtime.mutex import Mutex
+from ..runtime.waiting import Wait, Wake, deadline_after
 from ..transport.base import Transport
-from ..waiting import Wait, Wake, deadline_after
 from . import process
 from .gate import Gate
 from .sender import Sender

@@ -5,9 +5,9 @@ from ..accumulator.batch cimport ProducerBatch
 from ..accumulator.budget cimport Budget, Claim
 from ..accumulator.draft cimport Draft
 from ..accumulator.topic cimport Topic
-from ..clock cimport Clock
+from ..runtime.clock cimport Clock
 from ..delivery cimport Delivery
-from ..mutex cimport Mutex
+from ..runtime.mutex cimport Mutex
 
 cdef long long _BYTES_BETWEEN_YIELDS
 

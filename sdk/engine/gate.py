@@ -10,8 +10,8 @@ from ..accumulator.budget import Claim
 from ..accumulator.draft import Draft
 from ..accumulator.parking import Parking
 from ..accumulator.topic import Topic
-from ..clock import Clock
 from ..delivery import Delivery
+from ..runtime.clock import Clock
 
 _BYTES_BETWEEN_YIELDS = 1 << 20
 _MOST_BATCHES = 128  # between yields; the objects of many more would set off the garbage collector

@@ -5,7 +5,7 @@ import threading
 
 from ..config.checks import wrong_type
 from ..config.producer import Config
-from ..drafter import Drafter
+from ..intake.drafter import Drafter
 from ..transport.base import Transport
 from ..transport.targets import Target, transport_opener
 from .engine import Engine

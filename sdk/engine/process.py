@@ -8,7 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from ..errors import UndeliveredError, WaitTimeoutError
-from ..waiting import block_on
+from ..runtime.waiting import block_on
 
 if TYPE_CHECKING:
     from .engine import Engine

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from math import inf
 from typing import TYPE_CHECKING
 
-from ..aside import SENDER, log_aside, set_store_warnings_aside
 from ..errors import DeliveryError, ProducerError
+from ..runtime.aside import SENDER, log_aside, set_store_warnings_aside
+from ..runtime.waiting import Flag
 from ..transport.base import Event, Failed, Routed, RouteFailed
-from ..waiting import Flag
 from .turn import Turn
 
 if TYPE_CHECKING:

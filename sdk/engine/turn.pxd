@@ -2,7 +2,7 @@ cimport cython
 
 from ..accumulator.accumulator cimport Accumulator
 from ..accumulator.dispatcher cimport Dispatcher
-from ..clock cimport Clock
+from ..runtime.clock cimport Clock
 from .gate cimport Gate
 
 cdef double _LONGEST_POLL

@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from sys import getswitchinterval
 from typing import TYPE_CHECKING
 
-from ..clock import Clock
+from ..runtime.clock import Clock
+from ..runtime.waiting import Flag
 from ..transport.base import Delivered, Event, Failed
-from ..waiting import Flag
 
 if TYPE_CHECKING:
     from .engine import Engine

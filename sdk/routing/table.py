@@ -4,7 +4,7 @@ from math import inf
 
 from attrs import Factory, define
 
-from ..waiting import Wake
+from ..runtime.waiting import Wake
 from .backoff import Backoff
 
 

@@ -18,10 +18,10 @@ from ..errors import InvalidValueError
 from ..message import Delay, Half, Message
 from ..receipt import Ack, Receipt
 from ..routing.queue import Queue
+from ..runtime.waiting import Wait, Wake, until
 from ..transport.base import Delivered, Event, Failed, Limits, Routed, Shipment, Transport
 from ..transport.rocketmq import rules
 from ..transport.rocketmq.receipt import RequestAck, SendStatus
-from ..waiting import Wait, Wake, until
 from .clock import ManualClock
 from .ledger import Ledger, SentBatch, hiding_header, is_delayed
 

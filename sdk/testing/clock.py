@@ -10,10 +10,10 @@ from time import monotonic
 from typing import Protocol
 from weakref import WeakKeyDictionary
 
-from ..clock import Clock
 from ..engine.engine import Engine
 from ..errors import WaitTimeoutError
-from ..waiting import Wait, Wake, until
+from ..runtime.clock import Clock
+from ..runtime.waiting import Wait, Wake, until
 
 _WALL_MS_AT_START = 1_767_225_600_000  # 2026-01-01T00:00:00Z
 _ROUNDING = 1e-7  # as floats, 4 ms and 1 ms may fall short of 5 ms

@@ -9,9 +9,9 @@ from typing import Self
 from ..config.checks import wrong_type
 from ..config.producer import Config
 from ..errors import InvalidValueError, UndeliveredError
+from ..runtime.waiting import block_on
 from ..transport.base import Limits, SharedTarget, Transport
 from ..transport.rocketmq.routes import broker_order
-from ..waiting import block_on
 from .brokers import Broker, ClusterTransport, Fault, MemoryTransport, Script
 from .ledger import SentBatch, SentRecord
 

@@ -22,12 +22,12 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from attrs import define, frozen
 
-from ..clock import Clock
 from ..errors import InvalidValueError
 from ..message import Delay, Half, Message
 from ..receipt import Ack, Receipt
 from ..routing.queue import Queue
-from ..waiting import Wait
+from ..runtime.clock import Clock
+from ..runtime.waiting import Wait
 
 if TYPE_CHECKING:
     from storage_local.journal.writer import Journal

@@ -13,14 +13,14 @@ from storage_local.records.codecs import get_codec
 from storage_local.topics import DELAY_PREFIX, RETRY_PREFIX, SETTINGS, check_topic_name
 
 from ..accumulator.batch import ProducerBatch
-from ..aside import log_aside
-from ..bell import Bell
 from ..completion import Reporter
 from ..config.producer import Config
 from ..errors import InvalidValueError, TargetError
 from ..message import Delay, Half, Message
 from ..receipt import Ack, Receipt
 from ..routing.queue import Queue
+from ..runtime.aside import log_aside
+from ..runtime.bell import Bell
 from .base import Delivered, Event, Failed, Limits, Routed, RouteFailed, Shipment, Transport
 from .deferred.delays import Delays
 from .deferred.halves import Halves
@@ -44,7 +44,7 @@ class LocalTransport(Transport):
         self._options = options = config.store
         try:
             self.store = open_store(path, fsync=options.fsync, layout=layout)
-            self.store.check_writable()
+            self.store._check_writable()
         except StoreError as error:
             raise TargetError(str(error)) from error
         if options.journal:
@@ -106,7 +106,7 @@ class LocalTransport(Transport):
             ]
             if self.journal is not None:
                 self.journal.sync_disowned()
-            results = self.store.append_many(entries)
+            results = self.store._append_many(entries)
         for number, (shipment, result) in enumerate(zip(shipments, results, strict=True)):
             if isinstance(result, int):
                 if shipment.topic in self._delays.topics:

@@ -88,7 +88,7 @@ def _open_local(path: str, config: Config, layout: str | None) -> Transport:
 
 
 def _open_kafka(addresses: list[tuple[str, int]], config: Config) -> Transport:
-    from .kafka import KafkaTransport
+    from .kafka.transport import KafkaTransport
 
     return KafkaTransport(addresses, config)
 

@@ -39,7 +39,7 @@ def check_store(view: View, report: Report) -> None:
         if isinstance(found, Bad):
             report.findings.append(found.finding())
         elif found.kind == BATCH and is_kept(found, live, starts):
-            report.check(found.stored())
+            report._check(found.stored())
         if tail.unfiled >= _UNITS_AT_ONCE:
             compare_units()
     compare_units()

@@ -80,7 +80,7 @@ def _bad_ranges(view: View) -> Iterator[Bad]:
             yield found
         elif found.kind == BATCH:
             tail.ledger.open(found.topic, found.topic_id, found.partition).pending.clear()
-            if is_kept(found, live, starts) and not (report := Report()).check(found.stored()):
+            if is_kept(found, live, starts) and not (report := Report())._check(found.stored()):
                 file = log.listing.file_at(found.position)
                 yield Bad(file, found.position, found.end, report.findings[0].problem)
 

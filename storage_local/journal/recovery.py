@@ -34,7 +34,7 @@ def finish_orphans(store: "Store") -> int:
         with _opened(path) as fd:
             if fd is None or not _is_orphan(fd):
                 continue
-            with store.locked():
+            with store._locked():
                 if os.fstat(fd).st_nlink:  # or a sibling finished it while we waited
                     partitions = _by_partition(fd, journal_id)
                     for place, entries in partitions.items():
@@ -78,7 +78,7 @@ def first_offset_needed(store: "StoreReader", topic: str, partition: int) -> int
 def _finish(store: "Store", journal_id: int, entries: Sequence[Entry]) -> int:
     if unstored := _unstored(store, journal_id, entries):
         batches = [_seal(entry, journal_id) for entry in unstored]
-        (result,) = store.append_many([(*_place(entries[0]), batches)])
+        (result,) = store._append_many([(*_place(entries[0]), batches)])
         if isinstance(result, StoreError):
             raise result
     return sum(_count(entry.records) for entry in unstored)

@@ -52,7 +52,7 @@ class HalfFile:
     @typed_errors
     def read(self, store: "StoreReader") -> Content | None:
         """None if it has been settled since."""
-        note = read_note(store.layout.site.fs, self.path)
+        note = read_note(store._live_layout.site.fs, self.path)
         if note is None:
             return None
         place = note.fields["topic"], note.fields["partition"]
@@ -62,7 +62,7 @@ class HalfFile:
     @typed_errors
     def commit(self, store: "Store", sync: bool) -> None:
         """After a failure, it may be called again."""
-        site = store.layout.site
+        site = store._live_layout.site
         if (content := self.read(store) or self._read_renamed(store)) is None:
             if self.search_from is None:
                 raise StoreError(f"{self.path} is gone")
@@ -94,7 +94,7 @@ class HalfFile:
         return None
 
     def _remove(self, store: "Store", sync: bool) -> None:
-        fs = store.layout.site.fs
+        fs = store._live_layout.site.fs
         fs.remove(self.path)
         if sync:
             fs.sync(self.directory)
@@ -110,7 +110,7 @@ class Owner:
     @typed_errors
     def __init__(self, store: "Store", group: str | None, codec_id: int) -> None:
         self._store = store
-        self._site = site = store.layout.site
+        self._site = site = store._live_layout.site
         self._group = group
         self._codec_id = codec_id
         top = os.path.join(site.root, DIRECTORY)
@@ -137,12 +137,12 @@ class Owner:
 
 def owners(store: "StoreReader") -> list[str]:
     top = os.path.join(store.path, DIRECTORY)
-    names = filter(_OWNER.fullmatch, store.layout.site.fs.names(top))
+    names = filter(_OWNER.fullmatch, store._live_layout.site.fs.names(top))
     return [os.path.join(top, name) for name in sorted(names)]
 
 
 def halves_in(store: "StoreReader", directory: str) -> list[HalfFile]:
-    matches = map(_FILE.fullmatch, sorted(store.layout.site.fs.names(directory)))
+    matches = map(_FILE.fullmatch, sorted(store._live_layout.site.fs.names(directory)))
     return [HalfFile(directory, m[1], int(m[2]) if m[2] else None) for m in matches if m]
 
 
@@ -179,6 +179,6 @@ def finish_commits(store: "Store") -> int:
 
 
 def _tidy(store: "Store", directory: str) -> None:
-    fs = store.layout.site.fs
+    fs = store._live_layout.site.fs
     if all(name.endswith(DRAFT) for name in fs.names(directory)):
         fs.remove_tree(directory)

@@ -59,8 +59,8 @@ class Reader:
         self._delays_ms = _checked_delays(retry_delays_ms)
         self._store, self._group, self._topic, self._tags = store, group, topic, tags
         self._path = position_path(store, group, topic)
-        store.check_writable()
-        make_directories(store.layout.site.fs, os.path.dirname(self._path), sync=True)
+        store._check_writable()
+        make_directories(store._live_layout.site.fs, os.path.dirname(self._path), sync=True)
         self._claim = Claim(os.path.dirname(self._path))
         if not self._claim:
             raise StoreError(f"group {group!r} already has a reader of topic {topic!r}")

@@ -38,11 +38,11 @@ class Parcel:
         return sum(read_header(batch).record_count for batch in self.batches)
 
     def aim(self, store: "Store") -> None:
-        with store.locked():  # so that the end is not one that a failing append takes back
+        with store._locked():  # so that the end is not one that a failing append takes back
             self.search_from = 0
             with suppress(UnknownTopicError):
                 if self.partition < (topic := store.topic(self.topic)).num_partitions:
-                    self.search_from = store.layout.next_offset(topic, self.partition)
+                    self.search_from = store._live_layout.next_offset(topic, self.partition)
 
     def drop_stored(self, store: "Store") -> None:
         """Keep only the batches that an earlier try did not store, and sync those that it did."""
@@ -58,7 +58,7 @@ class Parcel:
 
 
 def append(store: "Store", parcels: Sequence[Parcel], sync: bool) -> None:
-    results = store.append_many([(each.topic, each.partition, each.batches) for each in parcels])
+    results = store._append_many([(each.topic, each.partition, each.batches) for each in parcels])
     for parcel, result in zip(parcels, results, strict=True):
         if isinstance(result, StoreError):
             raise result

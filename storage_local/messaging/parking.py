@@ -70,7 +70,7 @@ def level_of(topic: str) -> int:
 
 
 def lane_topics(store: "Store") -> list[Topic]:
-    site = store.layout.site
+    site = store._live_layout.site
     catalog = Catalog(site.fs, site.root)
     names = (name for name in catalog.names() if name.startswith(DELAY_PREFIX))
     return [topic for name in names if (topic := catalog.load(name))]
@@ -79,7 +79,7 @@ def lane_topics(store: "Store") -> list[Topic]:
 @typed_errors
 def ensure_lanes(store: "Store", topic: str) -> None:
     # First, because the directory is what tells other writers that there may be work.
-    store.layout.site.fs.make_directory(os.path.join(store.path, DIRECTORY))
+    store._live_layout.site.fs.make_directory(os.path.join(store.path, DIRECTORY))
     store.ensure_topic(topic, LATER_WAIT + 1, **TRANSIENT)
 
 

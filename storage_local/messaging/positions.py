@@ -35,18 +35,18 @@ def position_path(store: "StoreReader", group: str, topic: str) -> str:
 
 def position_paths(store: "StoreReader", group: str | None = None) -> Iterator[str]:
     """Those of one group, or of all."""
-    names, top = store.layout.site.fs.names, os.path.join(store.path, DIRECTORY)
+    names, top = store._live_layout.site.fs.names, os.path.join(store.path, DIRECTORY)
     for each in filter(is_topic_name, names(top) if group is None else [group]):
         for topic in filter(is_topic_name, names(os.path.join(top, each))):
             yield position_path(store, each, topic)
 
 
 def load_positions(store: "StoreReader", path: str) -> Positions:
-    note = read_note(store.layout.site.fs, path)
+    note = read_note(store._live_layout.site.fs, path)
     rows = note.fields["positions"] if note else ()
     return {(topic_id, partition): offset for topic_id, partition, offset in rows}
 
 
 def save_positions(store: "StoreReader", path: str, positions: Positions) -> None:
     rows = [[*place, offset] for place, offset in positions.items()]
-    write_note(store.layout.site.fs, path, {"positions": rows})
+    write_note(store._live_layout.site.fs, path, {"positions": rows})

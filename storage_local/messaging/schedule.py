@@ -33,11 +33,11 @@ class Schedule:
         ]
         batches = [batch for parcel in self.parcels for batch in parcel.batches]
         fields = {"positions": self.positions, "parcels": parcels}
-        write_note(store.layout.site.fs, schedule_path(store), fields, batches)
+        write_note(store._live_layout.site.fs, schedule_path(store), fields, batches)
 
 
 def load_schedule(store: "StoreReader") -> Schedule:
-    note = read_note(store.layout.site.fs, schedule_path(store))
+    note = read_note(store._live_layout.site.fs, schedule_path(store))
     if note is None:
         return Schedule()
     read = BytesIO(note.batches).read

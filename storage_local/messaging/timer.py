@@ -93,7 +93,7 @@ class Timer:
         store = self._store
         schedule = load_schedule(store)
         if schedule.parcels:  # a step that died or failed
-            store.layout.site.fs.sync(self._directory)
+            store._live_layout.site.fs.sync(self._directory)
             for parcel in schedule.parcels:
                 parcel.drop_stored(store)
             parcels = [parcel for parcel in schedule.parcels if parcel.batches]

@@ -30,7 +30,7 @@ def check_notes(store: "StoreReader") -> list[Finding]:
 
 
 def repair_notes(store: "StoreReader") -> list[Finding]:
-    site, findings = store.layout.site, []
+    site, findings = store._live_layout.site, []
     for error, effect in _damaged_notes(store):
         copy = set_aside(site.fs, site.root, error.path, 0, site.fs.size(error.path) or 0)
         site.fs.remove(error.path)
@@ -45,7 +45,7 @@ def _damaged_notes(store: "StoreReader") -> Iterator[tuple[DamageError, str]]:
     effects |= dict.fromkeys(position_paths(store), "its reader starts again from the oldest")
     for path, effect in effects.items():
         try:
-            read_note(store.layout.site.fs, path)
+            read_note(store._live_layout.site.fs, path)
         except DamageError as error:
             yield error, effect
 
@@ -53,7 +53,7 @@ def _damaged_notes(store: "StoreReader") -> Iterator[tuple[DamageError, str]]:
 def _needed(store: "StoreReader", topic: str, partition: int) -> Iterator[int]:
     schedule = load_schedule(store)
     if schedule.positions:  # or power loss could bring back an older one, which needs more
-        store.layout.site.fs.sync(os.path.dirname(schedule_path(store)))
+        store._live_layout.site.fs.sync(os.path.dirname(schedule_path(store)))
     parcels = schedule.parcels
     if topic.startswith(DELAY_PREFIX):
         yield schedule.position(store.topic(topic), partition)

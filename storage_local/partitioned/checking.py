@@ -48,7 +48,7 @@ def check_segment(segment: Segment, sealed: bool, report: Report) -> int | None:
             end = None
             continue
         header, end = found.header, found.header.last_offset + 1
-        report.check(found)
+        report._check(found)
         whole.add([(header.size, header.last_offset, header.max_timestamp)])
         offsets.offer(header.last_offset - segment.base, found.position)
         if header.max_timestamp > newest:

@@ -137,7 +137,7 @@ def _bad_ranges(segment: Segment, following: int | None) -> Iterator[BadRange]:
         if following is not None and header.last_offset >= following:
             yield BadRange(place, gap_problem(header.last_offset + 1, following), None)
             return
-        if not report.check(found):
+        if not report._check(found):
             after = Place(found.position + header.size, header.last_offset + 1)
             yield BadRange(place, report.findings[0].problem, after)
 

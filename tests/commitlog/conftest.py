@@ -13,7 +13,7 @@ def path(tmp_path):
 
 @pytest.fixture
 def reopen(path):
-    return partial(open_store, path, layout="commitlog", fs=NoSyncFileSystem())
+    return partial(open_store, path, layout="commitlog", _fs=NoSyncFileSystem())
 
 
 @pytest.fixture

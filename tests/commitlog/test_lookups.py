@@ -28,7 +28,7 @@ def add(store, batches, start=0):
         tags = rng.sample(TAGS, rng.choice((1, 1, 1, 2)))
         keys = (rng.choice((None, b"", b"%d" % rng.randrange(60))) for _ in range(4))
         records = [(key, rng.choice(tags), n + rng.randrange(9)) for key in keys]
-        store.append_many([(rng.choice("tu"), rng.randrange(2), [labelled(*records, size=50)])])
+        store._append_many([(rng.choice("tu"), rng.randrange(2), [labelled(*records, size=50)])])
 
 
 def check_keys(store):
@@ -70,7 +70,7 @@ def test_a_second_query_reads_little_but_the_batches_that_it_returns(reopen):
     for query in (lambda s: s.find_by_key("t", "needle"), lambda s: s.read("t", 0, tags="rare")):
         costs = []
         for _ in range(2):
-            with reopen(fs=(meter := Meter())) as store:
+            with reopen(_fs=(meter := Meter())) as store:
                 assert len(list(query(store))) == 1
                 costs.append(meter.log_bytes)
         assert costs[1] < 3000 and costs[0] > 20_000
@@ -79,7 +79,7 @@ def test_a_second_query_reads_little_but_the_batches_that_it_returns(reopen):
 def test_a_query_for_recent_records_does_not_index_the_past(reopen):
     with reopen() as store:
         add(store, 300)
-    with reopen(fs=(meter := Meter())) as store:
+    with reopen(_fs=(meter := Meter())) as store:
         assert list(store.find_by_key("t", b"", since_ms=T0 + 290))
     assert meter.log_bytes < 20_000
 
@@ -90,8 +90,8 @@ def test_a_reader_that_cannot_write_gets_the_same_answers(reopen, tmp_path, path
     before = snapshot(path)
     reading = ("read", "size", "names")
     fs = FaultyFileSystem(tmp_path, lambda _, name, __: None if name in reading else errno.EROFS)
-    check_keys(reopen(fs=fs))
-    check_tags(reopen(fs=fs))
+    check_keys(reopen(_fs=fs))
+    check_tags(reopen(_fs=fs))
     assert snapshot(path) == before
 
 

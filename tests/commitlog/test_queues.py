@@ -40,7 +40,7 @@ def _finds_everything(store, ends):
 
 def test_a_seek_reads_its_own_batch_and_no_other(reopen, ends):
     meter = Meter()
-    with reopen(fs=meter) as store:
+    with reopen(_fs=meter) as store:
         for batch in list(store.read_batches("t", 1)):
             for offset in (batch.header.base_offset, batch.header.last_offset):
                 meter.log_bytes = 0
@@ -53,8 +53,8 @@ def test_a_seek_takes_as_many_reads_in_a_queue_a_hundred_times_as_long(reopen):
     reads = []
     for topic, count in (("short", 100), ("long", 10_000)):
         with reopen() as store:
-            store.append_many([(topic, 0, [numbered(0, 7) for _ in range(count)])])
-        with reopen(fs=(meter := Meter())) as store:
+            store._append_many([(topic, 0, [numbered(0, 7) for _ in range(count)])])
+        with reopen(_fs=(meter := Meter())) as store:
             store.end_offset(topic, 0)
             meter.reads = 0
             assert next(store.read(topic, 0, 4 * count)).offset == 4 * count
@@ -125,11 +125,11 @@ def test_queues_do_not_depend_on_who_filed_them(reopen, path, ends):
 
 def test_a_drain_to_many_queues_is_one_write_and_one_sync(reopen, tmp_path, path):
     fs = FaultyFileSystem(tmp_path)
-    with reopen(fs=fs, fsync=True) as store:
+    with reopen(_fs=fs, fsync=True) as store:
         store.create_topic("t", 100)
         for offset in range(2):
             fs.operations.clear()
-            store.append_many([("t", p, [numbered(offset, 1)]) for p in range(100)])
+            store._append_many([("t", p, [numbered(offset, 1)]) for p in range(100)])
         assert [name for name, _ in fs.operations] == ["try_lock", "open", "write", "sync"]
 
 

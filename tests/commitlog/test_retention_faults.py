@@ -12,7 +12,7 @@ from tests.support.store import T0, fill, offsets
 
 
 def _prepare(path):
-    with open_store(path, layout="commitlog", fs=NoSyncFileSystem()) as store:
+    with open_store(path, layout="commitlog", _fs=NoSyncFileSystem()) as store:
         store.create_topic("t", segment_bytes=600, retention_ms=10**14)
         for n, topic in enumerate(("kept", "doomed", "kept")):
             fill(store, 1, topic=topic, first=2 * (n == 2))
@@ -26,7 +26,7 @@ def _delete(store):
 
 
 def _audit(path):
-    with open_store(path, fs=NoSyncFileSystem()) as store:
+    with open_store(path, _fs=NoSyncFileSystem()) as store:
         assert offsets(store.read("kept", 0)) == [0, 1, 2, 3]
         assert offsets(store.read("t", 0)) == list(range(store.start_offset("t", 0), 48))
         fill(store, 1, first=48)
@@ -49,7 +49,7 @@ def test_deleting_never_takes_what_must_stay(tmp_path, fault_at, stride):
         shutil.rmtree(case, ignore_errors=True)
         shutil.copytree(tmp_path / "original", case / "disk")
         fs = FaultyFileSystem(case / "disk", fault_at(number))
-        with suppress(StoreError, Death), open_store(case / "disk/store", fs=fs) as store:
+        with suppress(StoreError, Death), open_store(case / "disk/store", _fs=fs) as store:
             _delete(store)
         if len(fs.operations) <= number:
             break

@@ -164,5 +164,5 @@ def test_verify_carries_on_when_retention_overtakes_it(store, reopen):
                 store.apply_retention(now_ms=T0 + 10**14 + 4 * files.index(Path(path)) + 4)
             return super().read(path, *arguments)
 
-    report = reopen(fs=Overtaken()).verify()
+    report = reopen(_fs=Overtaken()).verify()
     assert (report.findings, report.records) == ([], 4)

@@ -43,7 +43,7 @@ def test_it_grows_with_use_up_to_buffer_memory_and_a_clean_close_removes_it(tmp_
 def test_room_that_small_batches_have_left_takes_a_large_record(tmp_path):
     with Producer(tmp_path, buffer_memory=1 << 20, when_full="raise", linger_ms=60_000) as producer:
         producer.send("t", bytes(20_000)).result(30)
-        with open_store(tmp_path) as store, store.locked(), pytest.raises(BufferFullError):
+        with open_store(tmp_path) as store, store._locked(), pytest.raises(BufferFullError):
             while True:
                 producer.send("t", bytes(1000))
         producer.flush()

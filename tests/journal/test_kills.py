@@ -87,15 +87,15 @@ def test_a_recovery_killed_at_every_line(path, stride):
         producer = Producer(path, linger_ms=100_000, **OPTIONS)
         send(producer, 0, accepted, 1)
         store = producer._link.engine.transport.store
-        append_many = store.append_many
+        _append_many = store._append_many
 
         def append_and_die(entries):
-            append_many(entries[:1])
+            _append_many(entries[:1])
             send(producer, 0, accepted, 12)
             die()
 
         send(producer, 0, accepted, 3)
-        store.append_many = append_and_die
+        store._append_many = append_and_die
         producer.flush()
 
     def victim(path, line):

@@ -118,7 +118,7 @@ def test_a_record_that_was_reported_as_failed_is_not_replayed(path, failure):
         return [StoreError("refused")] * len(entries)
 
     def work():
-        Store.append_many = refuse
+        Store._append_many = refuse
         producer = Producer(path, linger_ms=0, delivery_timeout_ms=100)
         assert producer.send("t", b"failed").exception(30)
         die()
@@ -131,7 +131,7 @@ def test_a_record_that_was_reported_as_failed_is_not_replayed(path, failure):
 def test_a_close_that_runs_out_of_time_leaves_the_rest_in_the_journal(path):
     producer = Producer(path, batch_size=0)
     producer.send("t", b"0").result(30)
-    with open_store(path) as store, store.locked():  # this stalls the producer
+    with open_store(path) as store, store._locked():  # this stalls the producer
         deliveries = [producer.send("t", b"%d" % number) for number in (1, 2, 3)]
         with pytest.raises(UndeliveredError, match=r"3 records .*kept in the journal"):
             producer.close(timeout=0)
@@ -150,7 +150,7 @@ def test_what_close_left_in_the_journal_stays_when_its_last_attempt_fails(path):
         return [StoreError("refused")] * len(entries)
 
     producer = Producer(path)
-    producer._link.engine.transport.store.append_many = stall_and_refuse
+    producer._link.engine.transport.store._append_many = stall_and_refuse
     producer.send("t", b"kept")
     assert entered.wait(30)
     with pytest.raises(UndeliveredError, match="kept in the journal"):
@@ -199,10 +199,10 @@ def test_ctrl_c_at_any_call_in_send_leaves_no_record_to_be_replayed(tmp_path):
 
 
 def test_retention_keeps_the_proof_that_a_journaled_batch_was_stored(path):
-    append_many = Store.append_many
+    _append_many = Store._append_many
 
     def work():
-        Store.append_many = lambda *arguments: (append_many(*arguments), die())
+        Store._append_many = lambda *arguments: (_append_many(*arguments), die())
         Producer(path, segment_bytes=100, retention_bytes=1).send("t", b"once").result(30)
 
     with Producer(path, journal=False, batching=False) as sibling, open_store(path) as store:

@@ -22,7 +22,7 @@ def new_producer(target):
 
 @pytest.fixture
 def store(path, layout):  # noqa: F811
-    with open_store(path, layout=layout, fs=NoSyncFileSystem()) as opened:
+    with open_store(path, layout=layout, _fs=NoSyncFileSystem()) as opened:
         yield opened
 
 

@@ -28,7 +28,7 @@ def wrecks(path, work, stride):
         top = path.parent / name
         shutil.copytree(path, top / "store")
         fs = FaultyFileSystem(top, fault)
-        with suppress(Death, StoreError), open_store(top / "store", fs=fs) as store:
+        with suppress(Death, StoreError), open_store(top / "store", _fs=fs) as store:
             work(store)
             return fs, True
         return fs, False
@@ -41,7 +41,7 @@ def wrecks(path, work, stride):
         fs, ended = attempt("alive", once(number, fault))
         fs.after_power_loss(path.parent / "dark", random.Random(number) if number % 2 else None)
         for name in ("alive", "dark"):
-            with open_store(path.parent / name / "store", fs=NoSyncFileSystem()) as store:
+            with open_store(path.parent / name / "store", _fs=NoSyncFileSystem()) as store:
                 yield store, ended
             shutil.rmtree(path.parent / name)
 
@@ -98,7 +98,7 @@ def test_a_rejected_message_is_never_lost(store, path, clock, stride):
 
 def test_power_loss_cannot_leave_a_lane_behind_its_position(store, path, clock, tmp_path_factory):
     fs = FaultyFileSystem(path.parent)
-    with open_store(path, fs=fs) as unsynced:
+    with open_store(path, _fs=fs) as unsynced:
         park(unsynced, b"before", 1000)
         clock.ms += 2000
         unsynced.release_due()
@@ -119,7 +119,7 @@ def test_retention_keeps_the_proof_of_an_unfinished_release(store, path, clock):
         return Death if operation == "create" and "state" in file and values(store) else None
 
     with pytest.raises(Death):
-        open_store(path, fs=FaultyFileSystem(path.parent, once_it_is_appended)).release_due()
+        open_store(path, _fs=FaultyFileSystem(path.parent, once_it_is_appended)).release_due()
     store.apply_retention()
     store.release_due()
     assert store.end_offset("t", 0) == 1
@@ -171,7 +171,7 @@ def test_producers_that_are_killed_at_random_lose_and_double_nothing(
 
 def test_with_fsync_a_half_and_its_rollback_survive_power_loss(store, path, tmp_path_factory):
     fs = FaultyFileSystem(path.parent)
-    with open_store(path, fsync=True, fs=fs) as synced:
+    with open_store(path, fsync=True, _fs=fs) as synced:
         owner = Owner(synced, None, 0)
         kept, dropped = prepare(owner, 1), prepare(owner, 2)
         dropped.rollback(synced, sync=True)

@@ -4,7 +4,8 @@ import time
 
 import pytest
 
-from sdk import Producer, bell
+from sdk import Producer
+from sdk.runtime import bell
 from tests.support.programs import stored
 from tests.support.twins import each_twin
 

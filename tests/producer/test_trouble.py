@@ -19,8 +19,8 @@ from sdk import (
     UndeliveredError,
     WaitTimeoutError,
 )
+from sdk.runtime.waiting import block_on
 from sdk.transport.base import Limits
-from sdk.waiting import block_on
 from tests.support.programs import eventually
 
 SMALL = {"buffer_memory": 4000, "batch_size": 1000, "retry_backoff_max_ms": 5}

@@ -17,6 +17,6 @@ def test_batches_of_the_default_size_are_read_many_at_a_time(tmp_path):
         for _ in range(200):
             store.append("t", 0, batch)
     fs = CountingFileSystem()
-    with open_store(tmp_path, fs=fs) as store:
+    with open_store(tmp_path, _fs=fs) as store:
         assert len(list(store.read("t", 0))) == 200
     assert fs.reads < 40

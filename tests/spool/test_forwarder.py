@@ -237,7 +237,7 @@ def test_a_full_disk_still_drains(tmp_path, fake):
         return errno.ENOSPC if grows and path != str(position_file(store)) else None
 
     fs = FaultyFileSystem(tmp_path)
-    with open_store(tmp_path / "store", fs=fs) as store:
+    with open_store(tmp_path / "store", _fs=fs) as store:
         directory = SpoolDirectory(store)
         directory.create(1 << 20)
         directory.reserve_positions(store.create_topic("t", segment_bytes=200))
@@ -255,10 +255,10 @@ def survive(tmp_path, step, power_fails):
     top.mkdir()
     fs = FaultyFileSystem(top)
     with FakeKafka() as fake, contextlib.ExitStack() as stack:
-        store = open_store(top / "store", fs=fs, fsync=True)
+        store = open_store(top / "store", _fs=fs, fsync=True)
         store.create_topic("t", segment_bytes=400)
         store.close()
-        store = open_store(top / "store", fs=fs)
+        store = open_store(top / "store", _fs=fs)
         fill(store, 8)
         first = len(fs.operations)
         fs.fault = lambda number, *_: Death if number >= first + step else None

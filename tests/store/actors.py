@@ -43,7 +43,7 @@ def fork(store):
         children.append(child)
     thread.join()
     assert [os.waitpid(child, 0)[1] for child in children] == [0, 0]
-    with store.locked():
+    with store._locked():
         if child := os.fork():
             assert os.waitpid(child, 0)[1] == 0
             with open(store.path / "forebay.lock") as lock, _raises(BlockingIOError):
@@ -55,7 +55,7 @@ def fork(store):
 
 def die_holding_the_lock(store):
     """Leave behind a child that inherited the lock's descriptor, and lives until stdin ends."""
-    with store.locked():
+    with store._locked():
         ready, tell = os.pipe()
         if os.fork():
             os.read(ready, 1)
@@ -87,7 +87,7 @@ def many_partitions(store, count):
     cursors = [store.cursor("t", partition) for partition in partitions]
     for offset in range(2):
         entries = [("t", partition, [numbered(offset, 1)]) for partition in partitions]
-        assert set(store.append_many(entries)) == {offset}
+        assert set(store._append_many(entries)) == {offset}
         assert {cursor.poll()[0].header.base_offset for cursor in cursors} == {offset}
 
 
@@ -149,7 +149,7 @@ def failed_sync(store):
 def full_disk(outer):
     path = outer.path
     _run("mount", "-t", "tmpfs", "-o", "size=1m", "tmpfs", path)
-    store = open_store(path, layout=outer.layout.name)
+    store = open_store(path, layout=outer.layout)
     store.create_topic("t", segment_bytes=100_000)
     end = _fill_until_refused(store, 0)
     _run("mount", "-o", "remount,size=2m", path)
@@ -169,7 +169,7 @@ def full_disk(outer):
 
 def no_inodes(outer):
     _run("mount", "-t", "tmpfs", "-o", "nr_inodes=24", "tmpfs", outer.path)
-    store = open_store(outer.path, layout=outer.layout.name)
+    store = open_store(outer.path, layout=outer.layout)
     store.create_topic("t", segment_bytes=100_000)
     end = _fill_until_refused(store, 0)
     _run("mount", "-o", "remount,nr_inodes=100", outer.path)
@@ -191,7 +191,7 @@ def read_only(store):
     _is_refused(store, 2, errno.EROFS)
     with open_store(store.path) as other:
         with _raises(StoreError, match="read-only"):
-            other.check_writable()
+            other._check_writable()
         assert not other.verify().findings
     assert stored(store.path) == [0, 1]
     _run("umount", store.path)
@@ -203,7 +203,7 @@ def power_loss(outer):
     path, image = outer.path, outer.path.with_name("image")
     _run("mkfs.ext4", "-q", image, "16M")
     _run("mount", "-o", "loop", image, path)
-    with open_store(path / "new", layout=outer.layout.name, fsync=True) as store:
+    with open_store(path / "new", layout=outer.layout, fsync=True) as store:
         store.create_topic("t", segment_bytes=50_000)
         end = fill(store, 30, size=2000)
     with open_store(path / "new") as store:
@@ -221,14 +221,14 @@ def power_loss(outer):
 
 
 def _fill_until_refused(store, offset):
-    while store.append_many([("t", 0, [numbered(offset, 1, 9000)])]) == [offset]:
+    while store._append_many([("t", 0, [numbered(offset, 1, 9000)])]) == [offset]:
         offset += 1
     _is_refused(store, offset, errno.ENOSPC)
     return offset
 
 
 def _is_refused(store, offset, number):
-    (error,) = store.append_many([("t", 0, [numbered(offset + n, 1, 500) for n in range(40)])])
+    (error,) = store._append_many([("t", 0, [numbered(offset + n, 1, 500) for n in range(40)])])
     assert isinstance(error, DiskError), error
     assert (error.errno, error.may_be_written) == (number, False)
     assert error.retriable == (number != errno.EFBIG)

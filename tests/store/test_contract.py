@@ -86,7 +86,7 @@ def test_offset_for_time_finds_the_first_record_at_or_after(store):
 
 
 def test_append_many_answers_for_each_entry(store, path):
-    results = store.append_many(
+    results = store._append_many(
         [
             ("t", 0, [numbered(0, 2), memoryview(numbered(2, 1))]),
             ("../x", 0, [numbered(0, 1)]),
@@ -104,7 +104,7 @@ def test_append_many_answers_for_each_entry(store, path):
 @pytest.mark.parametrize("segment_bytes", [1 << 30, 30_000])
 def test_one_entry_takes_thousands_of_batches(store, path, segment_bytes):
     store.create_topic("t", segment_bytes=segment_bytes)
-    assert store.append_many([("t", 0, [numbered(n, 1) for n in range(2500)])]) == [0]
+    assert store._append_many([("t", 0, [numbered(n, 1) for n in range(2500)])]) == [0]
     assert stored(path) == list(range(2500))
 
 
@@ -114,7 +114,7 @@ def test_reopening_carries_on_and_changes_nothing_by_itself(reopen, path):
             fill(store, 50, size=100, first=first)
     before = snapshot(path)
     with reopen() as store:
-        store.check_writable()
+        store._check_writable()
     assert snapshot(path) == before
     assert stored(path) == list(range(300))
 
@@ -168,7 +168,7 @@ def test_a_reader_creates_nothing_and_needs_no_lock(store, path):
     store.create_topic("t", 2)
     fill(store, 3)
     before = snapshot(path)
-    with store.locked(), store.locked(), open_store(path) as reader:
+    with store._locked(), store._locked(), open_store(path) as reader:
         assert offsets(reader.read("t", 0)) == list(range(6))
         assert list(reader.read("t", 1)) == []
         assert (reader.end_offset("t", 1), reader.offset_for_time("t", 1, 0)) == (0, None)

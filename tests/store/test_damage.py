@@ -18,7 +18,7 @@ from tests.support.store import T0, batch, fill, numbered, offsets, snapshot, st
 
 @pytest.fixture
 def reopen(reopen):
-    return partial(reopen, fs=NoSyncFileSystem())
+    return partial(reopen, _fs=NoSyncFileSystem())
 
 
 class Sample:

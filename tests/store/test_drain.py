@@ -75,7 +75,7 @@ def test_the_lock_has_one_holder(drain, tmp_path):
 def test_a_drain_makes_no_blocking_call_but_its_one_write(store):
     """Each would give up the GIL. The drains here are enough for index writes to fall due."""
     entries = [("t", partition, [numbered(0, 1, 5000)]) for partition in range(8)]
-    store.append_many(entries)
+    store._append_many(entries)
     modules = set()
 
     def note(_, event, called):
@@ -85,7 +85,7 @@ def test_a_drain_makes_no_blocking_call_but_its_one_write(store):
     sys.setprofile(note)
     try:
         for _ in range(100):
-            store.append_many(entries)
+            store._append_many(entries)
     finally:
         sys.setprofile(None)
     assert "builtins" in modules

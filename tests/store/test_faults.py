@@ -33,7 +33,7 @@ class History:
         for _ in range(2):
             with (
                 suppress(StoreError, Death),
-                open_store(path, layout=layout, fs=fs, fsync=fsync) as s,
+                open_store(path, layout=layout, _fs=fs, fsync=fsync) as s,
             ):
                 s.ensure_topic("t", 2, segment_bytes=9000, retention_bytes=12_000)
                 for count in (1, 4, 3):
@@ -46,7 +46,7 @@ class History:
         entries = [
             ("t", p, [batch(v, timestamp=T0 + self._sent) for v in values[p]]) for p in (0, 1)
         ]
-        for partition, result in enumerate(store.append_many(entries)):
+        for partition, result in enumerate(store._append_many(entries)):
             if isinstance(result, int):
                 self.stored[partition].update(enumerate(values[partition], result))
             elif not result.may_be_written:
@@ -59,7 +59,7 @@ class History:
         return (b"%04d" % self._sent).ljust(1500)
 
     def audit(self, path, layout, holes=False, acknowledged=True):
-        reopen = lambda: open_store(path, layout=layout, fs=NoSyncFileSystem())  # noqa: E731
+        reopen = lambda: open_store(path, layout=layout, _fs=NoSyncFileSystem())  # noqa: E731
         with reopen() as store:
             if holes:
                 store.repair()
@@ -143,7 +143,7 @@ def fs(tmp_path):
 
 
 def test_without_fsync_power_loss_does_take_records(reopen, fs, tmp_path):
-    with reopen(fs=fs) as store:
+    with reopen(_fs=fs) as store:
         fill(store, 2)
         store.sync("t", 0)
         fill(store, 2, first=4)
@@ -152,10 +152,10 @@ def test_without_fsync_power_loss_does_take_records(reopen, fs, tmp_path):
 
 
 def test_a_drain_syncs_each_file_once(reopen, fs):
-    with reopen(fs=fs, fsync=True) as store:
+    with reopen(_fs=fs, fsync=True) as store:
         for first in (0, 3):
             fs.operations.clear()
-            store.append_many(
+            store._append_many(
                 [("t", p, [numbered(first + n, 1) for n in range(3)]) for p in range(4)]
             )
         synced = Counter(path for name, path in fs.operations if name == "sync")
@@ -164,10 +164,10 @@ def test_a_drain_syncs_each_file_once(reopen, fs):
 
 
 def test_a_failed_sync_stops_the_writer(reopen, fs):
-    with reopen(fs=fs, fsync=True) as store:
+    with reopen(_fs=fs, fsync=True) as store:
         fill(store, 1)
         fs.fault = every("sync")
-        (error,) = store.append_many([("t", 0, [numbered(2, 1)])])
+        (error,) = store._append_many([("t", 0, [numbered(2, 1)])])
         assert isinstance(error, SyncError)
         assert (error.may_be_written, error.retriable) == (True, False)
         fs.fault = None
@@ -178,11 +178,11 @@ def test_a_failed_sync_stops_the_writer(reopen, fs):
 
 @pytest.mark.parametrize("successor", ["opened later", "already open"])
 def test_the_next_writer_rewrites_what_a_failed_sync_left(reopen, fs, tmp_path, successor):
-    with reopen(fs=fs, fsync=True) as failing, reopen(fs=fs, fsync=True) as sibling:
+    with reopen(_fs=fs, fsync=True) as failing, reopen(_fs=fs, fsync=True) as sibling:
         fill(sibling if successor == "already open" else failing, 1)
         fill(failing, 1, first=2)
         fs.fault = lambda _, name, __: errno.EIO if name in ("sync", "truncate") else None
-        failing.append_many([("t", 0, [numbered(4, 2)])])
+        failing._append_many([("t", 0, [numbered(4, 2)])])
         fs.fault = None
         fill(sibling, 1, first=6)
     fs.after_power_loss(tmp_path / "cut")
@@ -191,17 +191,17 @@ def test_the_next_writer_rewrites_what_a_failed_sync_left(reopen, fs, tmp_path, 
 
 @pytest.mark.parametrize("number", [errno.ENOSPC, errno.EDQUOT, errno.EROFS])
 def test_a_failed_write_is_taken_back_and_may_be_retried(reopen, fs, path, number):
-    with reopen(fs=fs) as store:
+    with reopen(_fs=fs) as store:
         fill(store, 1)
         entry = ("t", 0, [numbered(n, 1) for n in range(2, 7)])
         fs.fault = every("write", number)
-        (error,) = store.append_many([entry])
+        (error,) = store._append_many([entry])
         assert (type(error), error.errno) == (DiskError, number)
         assert (error.may_be_written, error.retriable) == (False, True)
         assert str(log_files(path)[0]) in str(error)
         assert stored(path) == [0, 1]
         fs.fault = None
-        assert store.append_many([entry]) == [2]
+        assert store._append_many([entry]) == [2]
     assert stored(path) == list(range(7))
 
 
@@ -215,7 +215,7 @@ def _each_death(tmp_path, action, stride=1):
         shutil.rmtree(tmp_path / "store")
         shutil.copytree(tmp_path / "original", tmp_path / "store")
         fs = FaultyFileSystem(tmp_path, once(number, Death))
-        with suppress(Death), open_store(tmp_path / "store", fs=fs) as store:
+        with suppress(Death), open_store(tmp_path / "store", _fs=fs) as store:
             action(store)
             assert number > 10
             return
@@ -243,7 +243,7 @@ def test_death_during_a_deletion_leaves_all_of_a_topic_or_none(reopen, tmp_path,
         fill(store, 2)
         fill(store, 2, partition=1)
     for _ in _each_death(tmp_path, lambda store: store.delete_topic("t"), stride):
-        with reopen(fs=NoSyncFileSystem()) as store:
+        with reopen(_fs=NoSyncFileSystem()) as store:
             try:
                 assert stored(path) == stored(path, partition=1) == [0, 1, 2, 3]
             except UnknownTopicError:

@@ -98,9 +98,9 @@ def test_a_search_for_a_recent_offset_touches_only_the_warm_section(tmp_path):
 def test_a_seek_and_a_reopening_read_little_of_the_log(reopen, step):
     with reopen() as store:
         batches = [numbered(n, 1, 3000, timestamp=T0 + n * step) for n in range(1500)]
-        store.append_many([("t", 0, batches)])
+        store._append_many([("t", 0, batches)])
     fs = _Reads()
-    with reopen(fs=fs) as store:
+    with reopen(_fs=fs) as store:
         assert next(store.read("t", 0, 700)).offset == 700
         assert store.offset_for_time("t", 0, T0 + 900 * step) == 900 * step
         fill(store, 1, first=1500)
@@ -115,13 +115,13 @@ def test_indexes_do_not_depend_on_who_wrote_or_how(tmp_path):
     ]
     with open_store(tmp_path / "one") as store:
         store.create_topic("t", segment_bytes=600_000)
-        store.append_many([("t", 0, batches)])
+        store._append_many([("t", 0, batches)])
     stores = [open_store(tmp_path / "many") for _ in range(3)]
     stores[0].create_topic("t", segment_bytes=600_000)
     for data in batches:
         if rng.random() < 0.03:  # a writer dies, and another starts
             stores[rng.randrange(3)] = open_store(tmp_path / "many")
-        rng.choice(stores).append_many([("t", 0, [data])])
+        rng.choice(stores)._append_many([("t", 0, [data])])
     for store in stores:
         store.close()
     assert _indexes(tmp_path / "many") == _indexes(tmp_path / "one")
@@ -151,7 +151,7 @@ def test_a_bad_index_misleads_no_reader_and_is_rebuilt(reopen, path, suffix, spo
             assert next(store.read("t", 0, offset)).offset == offset
             assert store.offset_for_time("t", 0, T0 + offset) == offset
         assert str(sealed) in [finding.path for finding in store.verify().findings]
-        assert store.append_many([("t", 0, [numbered(end, 1, timestamp=T0)])]) == [end]
+        assert store._append_many([("t", 0, [numbered(end, 1, timestamp=T0)])]) == [end]
     assert _indexes(path)[active.name].startswith(good[active.name])
     assert sealed.exists()
     with reopen() as store:
@@ -236,7 +236,7 @@ def test_a_log_in_an_older_format_is_refused_by_name_and_never_cut(path):
 def test_a_dump_outlasts_retention(store):
     store.create_topic("t", segment_bytes=200)
     fill(store, 4)
-    batches = store.layout.survey(store.topic("t"), 0, 0)
+    batches = store._live_layout.survey(store.topic("t"), 0, 0)
     next(batches)
     store.configure_topic("t", retention_bytes=1)
     store.apply_retention()
@@ -245,7 +245,7 @@ def test_a_dump_outlasts_retention(store):
 
 def test_a_lone_writers_drain_is_one_look_at_the_lock_and_one_write(reopen, tmp_path):
     fs = FaultyFileSystem(tmp_path)
-    with reopen(fs=fs) as store:
+    with reopen(_fs=fs) as store:
         fill(store, 1)
         fs.operations.clear()
         fill(store, 1, first=2)
@@ -266,7 +266,7 @@ def test_a_users_own_files_in_the_directory_are_left_alone(path):
 
 def test_a_seek_lists_the_segments_again_only_when_they_have_changed(path, tmp_path):
     fs = FaultyFileSystem(tmp_path)
-    with open_store(path, fs=fs) as writer, open_store(path, fs=fs) as reader:
+    with open_store(path, _fs=fs) as writer, open_store(path, _fs=fs) as reader:
         writer.create_topic("t", segment_bytes=1)
         end = 0
         for _ in range(2):
@@ -287,7 +287,7 @@ def test_dump_shows_lost_segments_as_verify_does(store, path, lost):
     fill(store, 3)
 
     def shown(offset):
-        return [f for f in store.layout.survey(topic, 0, offset) if isinstance(f, Finding)]
+        return [f for f in store._live_layout.survey(topic, 0, offset) if isinstance(f, Finding)]
 
     assert shown(0) == shown(3) == []
     for file in path.glob(f"t-0/{lost}"):

@@ -7,8 +7,8 @@ import tracemalloc
 import pytest
 
 from sdk import BufferFullError, DeliveryTimeoutError, Producer, UndeliveredError, WaitTimeoutError
-from sdk.clock import Clock
 from sdk.errors import Outcome
+from sdk.runtime.clock import Clock
 from sdk.transport.local import LocalTransport
 from storage_local import drain
 from storage_local.fs import FileSystem
@@ -75,7 +75,7 @@ def test_deliveries_and_close_time_out_on_a_stalled_disk(target, reopen, disk):
         producer.close(timeout=0.01)
     assert not disk.is_set()
     disk.set()
-    with reopen() as store, store.locked():
+    with reopen() as store, store._locked():
         values = [record.value for record in store.read("t", 0)]
     assert values[0] == b"before" and len(set(values)) == len(values)
     assert b"stalled" not in values or error.outcome is not Outcome.NOT_WRITTEN

@@ -48,7 +48,7 @@ def test_only_a_writer_creates_anything(path):
 
 
 def test_a_store_keeps_its_layout_and_refuses_a_newer_format(store, path, layout):
-    assert open_store(path).layout.name == layout
+    assert open_store(path).layout == layout
     assert json.loads((path / "forebay.json").read_text()) == {"format": 1, "layout": layout}
     (path / "forebay.json").write_text(json.dumps({"format": 2, "layout": layout}))
     with pytest.raises(StoreError, match="has format 2"):
@@ -137,7 +137,7 @@ def test_a_writer_whose_directory_was_replaced_joins_the_new_one(store, reopen, 
     os.rename(path, path.with_name("old"))
     with reopen() as other:
         fill(other, 1)
-    (error,) = store.append_many([("t", 0, [numbered(2, 2)])])
+    (error,) = store._append_many([("t", 0, [numbered(2, 2)])])
     assert error.retriable
     fill(store, 1, first=2)
     assert stored(path) == [0, 1, 2, 3]
@@ -222,6 +222,6 @@ def test_a_clock_that_jumps_back_changes_no_order_and_deletes_nothing(store):
     now = time.time_ns() // 1_000_000
     store.create_topic("t", segment_bytes=200, retention_ms=3_600_000)
     for n, timestamp in enumerate((now, 0, now + 10**9, 5, now)):
-        store.append_many([("t", 0, [numbered(2 * n, 2, timestamp=timestamp)])])
+        store._append_many([("t", 0, [numbered(2 * n, 2, timestamp=timestamp)])])
     assert store.apply_retention() == store.apply_retention(now_ms=0) == 0
     assert offsets(store.read("t", 0)) == list(range(10))

@@ -9,7 +9,3 @@ sequence          the numbers that let a broker drop a repeated batch
 batch_lanes       those numbers and the answers, for the engine's batches
 transport         the engine's contract
 """
-
-from .transport import KafkaTransport
-
-__all__ = ["KafkaTransport"]

@@ -14,9 +14,9 @@ from concurrent.futures import Future
 from math import inf
 from queue import SimpleQueue
 
-from ...aside import log_aside
 from ...errors import DeliveryError, Outcome, ProducerClosedError
 from ...message import Message
+from ...runtime.aside import log_aside
 from ..network.channel import Broken
 from .connection import Call, Connection
 from .directory import Directory

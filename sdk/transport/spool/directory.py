@@ -21,7 +21,7 @@ def lock_path(root: str) -> str:
 class SpoolDirectory:
     def __init__(self, store: Store) -> None:
         self.store = store
-        self._fs = store.layout.site.fs
+        self._fs = store._live_layout.site.fs
         self._path = os.path.join(store.path, "spool")
         self._positions = os.path.join(store.path, POSITIONS)
         self._settings = os.path.join(store.path, SETTINGS)
@@ -32,7 +32,7 @@ class SpoolDirectory:
     @typed_errors
     def create(self, max_bytes: int | None = None) -> None:
         """With `max_bytes` the store becomes a spool, which deletes what has been forwarded."""
-        with self.store.locked():
+        with self.store._locked():
             self._fs.make_directory(self._path)
             self._fs.make_directory(self._positions)
             self._fs.create(lock_path(str(self.store.path)))
@@ -67,7 +67,7 @@ class SpoolDirectory:
         self._fs.sync(self._path)
 
     def note_partitions(self, name: str, count: int) -> Topic:
-        with self.store.locked():
+        with self.store._locked():
             topic = self.store.topic(name)
             if topic.num_partitions < count:
                 topic = self.store.add_partitions(name, count)
@@ -81,7 +81,7 @@ class SpoolDirectory:
         paths = [self.position_path(topic.name, n) for n in range(topic.num_partitions)]
         if all(map(self._fs.size, paths)):
             return
-        with self.store.locked():
+        with self.store._locked():
             for path in paths:
                 if not self._fs.size(path):
                     self._fs.create(path)
@@ -117,12 +117,12 @@ class SpoolDirectory:
         if self.max_bytes() is None:  # it is no spool now, so nothing would be held back
             return
         keep_nothing = [evolve(topic, retention_bytes=0) for topic in topics]
-        with self.store.locked():
-            self.store.layout.apply_retention(keep_nothing, 0)
+        with self.store._locked():
+            self.store._live_layout.apply_retention(keep_nothing, 0)
 
     def set_aside(self, topic: str, partition: int, batch: bytearray) -> None:
         with open_store(self.refused_path, fsync=True) as refused:
-            (result,) = refused.append_many([(topic, partition, [batch])])
+            (result,) = refused._append_many([(topic, partition, [batch])])
         if not isinstance(result, int):
             raise result
 

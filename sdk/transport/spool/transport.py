@@ -18,7 +18,7 @@ from ...config.producer import Config
 from ...errors import InvalidValueError, TargetError, UndeliveredError, WaitTimeoutError
 from ...receipt import Ack
 from ...routing.queue import Queue
-from ...waiting import Wait
+from ...runtime.waiting import Wait
 from ..base import Delivered, Event, Failed, Routed, RouteFailed, Shipment, Transport
 from ..kafka.failure import Failure
 from ..kafka.settings import make_settings
@@ -176,7 +176,7 @@ class SpoolTransport(Transport):
         store, options = self._local.store, self._options
         count = options.num_partitions if isinstance(answer, Failure) else answer
         segment_bytes = options.segment_bytes or min(self._max_bytes // SLICES, _LARGEST_SEGMENT)
-        with store.locked():
+        with store._locked():
             if not count and name not in (topic.name for topic in store.topics()):
                 self._directory.note_guess(name)
             topic = store.ensure_topic(name, count, segment_bytes=segment_bytes)

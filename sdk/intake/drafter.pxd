@@ -2,8 +2,8 @@ cimport cython
 
 from storage_local.records.builder cimport encode_headers
 
-from .accumulator.draft cimport Draft, new_draft
-from .clock cimport Clock
+from ..accumulator.draft cimport Draft, new_draft
+from ..runtime.clock cimport Clock
 
 cdef bytes _NO_HEADERS
 cdef object _LAST_PARTITION, _LAST_TIMESTAMP

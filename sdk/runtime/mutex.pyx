@@ -9,7 +9,7 @@ from cpython.pythread cimport (
     PyThread_release_lock,
 )
 
-from .errors import ReentryError
+from ..errors import ReentryError
 
 cdef extern from "<pthread.h>":
     unsigned long this_thread "(unsigned long)pthread_self"()

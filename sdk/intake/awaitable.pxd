@@ -1,10 +1,10 @@
 from storage_local.journal.writer cimport Journal
 
-from .accumulator.draft cimport Draft
-from .clock cimport Clock
-from .delivery cimport Delivery
+from ..accumulator.draft cimport Draft
+from ..runtime.clock cimport Clock
+from ..delivery cimport Delivery
 from .drafter cimport Drafter
-from .engine.gate cimport Gate
+from ..engine.gate cimport Gate
 
 
 cdef class AsyncIntake:

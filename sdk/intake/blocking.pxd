@@ -1,7 +1,7 @@
-from .accumulator.draft cimport Draft
-from .delivery cimport Delivery
+from ..accumulator.draft cimport Draft
+from ..delivery cimport Delivery
 from .drafter cimport Drafter
-from .engine.gate cimport Gate
+from ..engine.gate cimport Gate
 
 
 cdef class Intake:

@@ -12,8 +12,8 @@ from queue import Empty, SimpleQueue
 from time import monotonic
 from typing import TypeVar
 
-from .config.checks import wrong_type
-from .errors import InvalidValueError
+from ..config.checks import wrong_type
+from ..errors import InvalidValueError
 
 T = TypeVar("T")
 

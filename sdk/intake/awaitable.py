@@ -4,13 +4,13 @@ from typing import Any
 
 from storage_local.journal.writer import Journal
 
-from .accumulator.draft import Draft
-from .clock import Clock
-from .delivery import Delivery
+from ..accumulator.draft import Draft
+from ..delivery import Delivery
+from ..engine.gate import Gate
+from ..errors import ProducerClosedError
+from ..routing.queue import Selector
+from ..runtime.clock import Clock
 from .drafter import Drafter, Headers
-from .engine.gate import Gate
-from .errors import ProducerClosedError
-from .routing.queue import Selector
 
 NOT_STARTED = "the producer has not been started: use `async with`, or `await producer.start()`"
 

@@ -3,11 +3,11 @@
 
 from typing import Any
 
-from .accumulator.draft import Draft
-from .delivery import Delivery
+from ..accumulator.draft import Draft
+from ..delivery import Delivery
+from ..engine.gate import Gate
+from ..routing.queue import Selector
 from .drafter import Drafter, Headers
-from .engine.gate import Gate
-from .routing.queue import Selector
 
 
 class Intake:

@@ -7,15 +7,15 @@ from typing import Any
 from storage_local.records.builder import encode_headers
 from storage_local.records.tags import TAG_HEADER
 
-from .accumulator.accumulator import largest_batch
-from .accumulator.draft import Draft, new_draft
-from .config.checks import failed_function, wrong_type
-from .config.producer import Config, Serializer
-from .errors import InvalidValueError, ProducerError, RecordTooLargeError
-from .message import Delay, Half, Header, Message
-from .routing.choice import Choice
-from .routing.queue import Selector
-from .transport.base import Transport
+from ..accumulator.accumulator import largest_batch
+from ..accumulator.draft import Draft, new_draft
+from ..config.checks import failed_function, wrong_type
+from ..config.producer import Config, Serializer
+from ..errors import InvalidValueError, ProducerError, RecordTooLargeError
+from ..message import Delay, Half, Header, Message
+from ..routing.choice import Choice
+from ..routing.queue import Selector
+from ..transport.base import Transport
 
 Data = bytes | bytearray | memoryview | str | None
 Headers = Mapping[str, Data] | Iterable[tuple[str, Data]] | None

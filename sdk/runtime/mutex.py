@@ -6,7 +6,7 @@ raises, where a plain lock would hang and a re-entrant one would let it see half
 
 from _thread import RLock
 
-from .errors import ReentryError
+from ..errors import ReentryError
 
 
 class Mutex(RLock):  # type: ignore[misc]

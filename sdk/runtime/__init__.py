@@ -1,0 +1,1 @@
+"""Threads, clocks and waits. Nothing here knows of records."""
