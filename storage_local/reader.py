@@ -151,11 +151,11 @@ class StoreReader:
         return self._live_layout.end_offset(found, partition)
 
     @typed_errors
-    def offset_for_time(self, topic: str, partition: int, timestamp_ms: int) -> int | None:
+    def offset_for_time(self, topic: str, partition: int, ms: int) -> int | None:
         """The offset of the first record stamped at or after this time, or None if none is."""
-        check_number("timestamp_ms", timestamp_ms, -INT64_MAX)
+        check_number("ms", ms, -INT64_MAX)
         found = self._topic_with(topic, partition)
-        return self._live_layout.offset_for_time(found, partition, timestamp_ms)
+        return self._live_layout.offset_for_time(found, partition, ms)
 
     @typed_errors
     def size(self, topic: str, partition: int) -> int:

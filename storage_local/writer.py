@@ -73,14 +73,14 @@ class StoreWriter(StoreReader):
         with self._locked():
             pass
 
-    def append(self, topic: str, partition: int, batch: Bytes) -> int:
+    def append(self, topic: str, partition: int, batch_bytes: Bytes) -> int:
         """Store one batch of format 2 and return its base offset, the only field that changes.
 
         The topic and the partition are created if need be.
         """
         check_topic_name(topic)
         check_number("partition", partition, 0, MAX_PARTITIONS - 1)
-        (result,) = self._append_many([(topic, partition, [check_new_batch(batch)])])
+        (result,) = self._append_many([(topic, partition, [check_new_batch(batch_bytes)])])
         if isinstance(result, StoreError):
             raise result
         return result
