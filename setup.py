@@ -10,6 +10,7 @@ Python imports a built extension in preference to the `.py` file, so no import s
 
 import os
 import sys
+import warnings
 from pathlib import Path
 
 from Cython.Build import cythonize
@@ -50,6 +51,7 @@ class BuildAllOrNothing(build_ext):
             self.extensions = []
 
 
+warnings.filterwarnings("ignore", "Editable installation")  # advice that does not apply here
 setup(
     ext_modules=cythonize(
         extensions(),
