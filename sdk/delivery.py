@@ -129,10 +129,13 @@ class Delivery:
         if self._completion.done or reporter.inherited:
             return
         bell = Bell()
-        with reporter.lock:
+        reporter.lock.acquire()
+        try:
             if self._completion.done:
                 return
             self._completion.add_wake(bell.ring)
+        finally:
+            reporter.lock.release()
         reporter.caller_hovered = True
         bell.hover()
         if not self._completion.done:

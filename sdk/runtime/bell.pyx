@@ -19,8 +19,15 @@ cdef extern from "<sched.h>" nogil:
     """
     #define read_shared(place) __atomic_load_n(place, __ATOMIC_ACQUIRE)
     #define write_shared(place, value) __atomic_store_n(place, value, __ATOMIC_RELEASE)
+    #if defined(__x86_64__)
+    #define relax() __builtin_ia32_pause()
+    #else
+    #define relax() sched_yield()
+    #endif
     """
+    int sched_getcpu()
     int sched_yield()
+    void relax()
     unsigned long read_shared(unsigned long* place)
     void write_shared(unsigned long* place, unsigned long value)
 
@@ -31,6 +38,7 @@ cdef enum:
 # Counts the times that a waiting thread has let go of the GIL. To take the GIL while the ringer
 # still has it would mean sleeping after all, so a hovering thread waits for the next of these.
 cdef unsigned long handovers = 1
+cdef int core_of_latest_handover = -1
 cdef int misses = 0
 cdef int hovers_to_skip = 0
 
@@ -71,25 +79,35 @@ cdef class Bell:
         global misses, hovers_to_skip
         cdef unsigned long rung_at
         cdef double end
+        cdef bint shares_core
+        cdef int _, looks = 0
         if self._rung_at:
             return
         if hovers_to_skip:
             hovers_to_skip -= 1
             return
         with nogil:
+            shares_core = sched_getcpu() == core_of_latest_handover
             hand_over()
             end = now() + LONGEST_HOVER
             while now() < end:
                 rung_at = read_shared(&self._rung_at)
                 if rung_at and rung_at != read_shared(&handovers):
                     break
-                sched_yield()  # the other thread may be waiting for this very core
+                looks += 1
+                if shares_core or looks % 64 == 0:  # the other thread may be waiting for this core
+                    sched_yield()
+                else:
+                    for _ in range(8):
+                        relax()
         misses = 0 if self._rung_at else misses + 1
         if misses >= 3:  # where it does not pay, it must not burn a core either
             hovers_to_skip = HOVERS_SKIPPED_AFTER_A_MISS
 
 
 cdef inline void hand_over() noexcept nogil:
+    global core_of_latest_handover
+    core_of_latest_handover = sched_getcpu()
     write_shared(&handovers, read_shared(&handovers) + 1)
 
 

@@ -12,7 +12,6 @@ from storage_local.messaging.parking import ensure_lanes
 from storage_local.records.codecs import get_codec
 from storage_local.topics import DELAY_PREFIX, RETRY_PREFIX, SETTINGS, check_topic_name
 
-from ..accumulator.batch import ProducerBatch
 from ..completion import Reporter
 from ..config.producer import Config
 from ..errors import InvalidValueError, TargetError
@@ -24,6 +23,7 @@ from ..runtime.bell import Bell
 from .base import Delivered, Event, Failed, Limits, Routed, RouteFailed, Shipment, Transport
 from .deferred.delays import Delays
 from .deferred.halves import Halves
+from .sealing import seal_all
 
 if TYPE_CHECKING:
     from ..engine.engine import Engine
@@ -97,28 +97,20 @@ class LocalTransport(Transport):
     def submit(self, shipments: Sequence[Shipment]) -> None:
         if self._orphan_trouble is not None and self._orphan_trouble.retriable:
             self._finish_orphans()
-        results: Sequence[int | StoreError]
-        if self._orphan_trouble is not None and self._orphan_trouble.retriable:
-            results = [self._orphan_trouble] * len(shipments)  # older records must go first
-        else:
-            entries = [
-                (topic, queue.id, self._seal(batches)) for topic, queue, batches in shipments
-            ]
-            if self.journal is not None:
-                self.journal.sync_disowned()
-            results = self.store._append_many(entries)
-        for number, (shipment, result) in enumerate(zip(shipments, results, strict=True)):
-            if isinstance(result, int):
-                if shipment.topic in self._delays.topics:
-                    ack = self._delays.parked(shipment.topic, result, entries[number][2])
-                else:
-                    ack = Ack(result)
-                self._events.append(Delivered(shipment.batches, ack))
+            if self._orphan_trouble is not None and self._orphan_trouble.retriable:
+                for shipment in shipments:  # older records must go first
+                    self._fail(shipment, self._orphan_trouble)
+                return
+        entries = seal_all(shipments, self.journal)
+        for number, result in enumerate(self.store._append_many(entries)):
+            topic, _, batches = shipments[number]
+            if not isinstance(result, int):
+                self._fail(shipments[number], result)
+            elif topic in self._delays.topics:
+                ack = self._delays.parked(topic, result, entries[number][2])
+                self._events.append(Delivered(batches, ack))
             else:
-                doubt = result.may_be_written
-                self._events.append(
-                    Failed(shipment.batches, str(result), result.retriable, doubt, result)
-                )
+                self._events.append(Delivered(batches, Ack(result)))
 
     def poll(self, timeout: float | None) -> Sequence[Event]:
         if monotonic() >= self._next_orphan_check:
@@ -153,10 +145,9 @@ class LocalTransport(Transport):
         if self.journal is not None:  # the store sees to itself
             self.journal.abandon()
 
-    def _seal(self, batches: Sequence[ProducerBatch]) -> list[bytearray | memoryview]:
-        if self.journal is None:
-            return [batch.seal() for batch in batches]
-        return [batch.seal(*batch.slot.stamp()) for batch in batches]  # type: ignore[attr-defined]
+    def _fail(self, shipment: Shipment, error: StoreError) -> None:
+        failed = Failed(shipment.batches, str(error), error.retriable, error.may_be_written, error)
+        self._events.append(failed)
 
     def _announce_route(self, topic: str, count: int) -> None:
         self._partition_counts[topic] = count
