@@ -24,6 +24,7 @@ def test_it_ships_a_store_resumes_and_deletes_nothing(store, fake):
     assert numbers(fake.values("t")) == stored(store.path) == list(range(24))
 
 
+@pytest.mark.slow
 def test_it_follows_until_it_is_interrupted(store, fake):
     with started("forward", store.path, fake.target, "--follow") as process:
         wait_until(lambda: len(fake.values("t")) == 20, "the backlog")
@@ -33,6 +34,7 @@ def test_it_follows_until_it_is_interrupted(store, fake):
         assert (process.wait(30), process.stderr.read()) == (130, b"")
 
 
+@pytest.mark.slow
 def test_it_gives_up_on_a_cluster_that_stays_down(store, fake):
     fake.down()
     _, errors = forebay(
@@ -47,6 +49,7 @@ def test_it_fails_if_records_were_refused(store, fake):
     assert b"forwarded 18 records" in output and "Kafka refused 2 records" in errors
 
 
+@pytest.mark.slow
 def test_it_makes_no_store_and_takes_only_kafka(tmp_path, fake):
     assert "there is no store" in forebay("forward", tmp_path, fake.target, status=1)[1]
     assert "kafka://host:port" in forebay("forward", tmp_path, tmp_path, status=2)[1]

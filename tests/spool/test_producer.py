@@ -74,6 +74,7 @@ def test_close_leaves_a_backlog_to_the_next_producer_and_says_so(fake, spooled, 
     assert fake.values("t") == numbered(2)
 
 
+@pytest.mark.slow
 def test_close_meets_its_timeout_while_the_cluster_stalls(fake, spooled):
     producer = spooled()
     fake.holding = True
@@ -179,6 +180,7 @@ def test_what_send_accepted_survives_a_kill(fake, tmp_path):
     assert fake.values("t") == numbered(100)
 
 
+@pytest.mark.slow
 def test_a_forked_child_shares_the_spool_and_leaves_its_parent_forwarding(fake, tmp_path):
     script = """
         import os, sys, sdk

@@ -1,0 +1,11 @@
+import pytest
+
+from sdk.transport.spool import forwarder, lane, service, transport
+
+
+@pytest.fixture(autouse=True)
+def short_pauses(monkeypatch):
+    monkeypatch.setattr(forwarder, "_DISCOVER_EVERY", 0.01)
+    monkeypatch.setattr(lane, "_LONGEST_PAUSE", 0.01)
+    monkeypatch.setattr(service, "_TRY_AGAIN_AFTER", 0.01)
+    monkeypatch.setattr(transport, "_REVIEW_EVERY", 0.05)
