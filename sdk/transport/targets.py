@@ -7,6 +7,7 @@ from functools import partial
 
 from storage_local import CodecError
 from storage_local.records.codecs import get_codec
+from storage_local.records.crc import load_crc32c
 
 from ..config.checks import wrong_type
 from ..config.producer import Config
@@ -21,6 +22,7 @@ _ADDRESS = re.compile(r"(?:\[([0-9A-Fa-f:.]+)\]|([\w.-]+)):([0-9]{1,5})")
 
 def transport_opener(target: Target | Transport, config: Config) -> Callable[[], Transport]:
     """Check the target now. The result may be called again, after a fork or a chdir."""
+    load_crc32c()  # here, because an import on the sender would wait for the GIL at every file
     try:
         get_codec(config.compression_type or "none")
     except CodecError as error:

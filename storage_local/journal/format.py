@@ -10,8 +10,7 @@ import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from crc32c import crc32c
-
+from ..records.crc import crc32c
 from ..records.header import HEADER_SIZE
 
 DIRECTORY = "journal"

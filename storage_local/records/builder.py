@@ -6,8 +6,7 @@ Only the encoding lives here. When a batch is full, and what happens then, is de
 import struct
 from collections.abc import Sequence
 
-from crc32c import crc32c
-
+from .crc import crc32c
 from .header import HEADER_SIZE
 from .header import write_header as write_header  # here, so that it has a compiled twin too
 

@@ -7,9 +7,8 @@ from cpython.unicode cimport PyUnicode_AsUTF8AndSize
 from libc.stdint cimport uint32_t, uint64_t
 from libc.string cimport memcpy
 
-from crc32c import crc32c
-
 from . import header
+from .crc import crc32c
 
 cdef extern from *:
     """

@@ -3,9 +3,8 @@
 import struct
 from typing import NamedTuple
 
-from crc32c import crc32c
-
 from ..errors import InvalidBatchError
+from .crc import crc32c
 
 Bytes = bytes | bytearray | memoryview
 
@@ -24,7 +23,6 @@ _CRC = struct.Struct(">I")
 _MAGIC_AT = 16
 _CRC_AT = 17
 _CRC_COVERS_FROM = 21
-_KEEP_GIL = 0  # hashing a batch takes microseconds; getting the GIL back can take 5 ms
 
 
 class BatchHeader(NamedTuple):
@@ -100,4 +98,4 @@ def write_header(
 
 
 def checksum(batch: Bytes) -> int:
-    return crc32c(memoryview(batch)[_CRC_COVERS_FROM:], 0, _KEEP_GIL)
+    return crc32c(memoryview(batch)[_CRC_COVERS_FROM:])

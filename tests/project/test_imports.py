@@ -30,5 +30,5 @@ def test_importing_the_sdk_loads_nothing_optional():
     code = "import sys, sdk; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).split()
     assert "sdk.producer" in loaded
-    optional = {"anyio", "asyncio", "click", "lz4", "ssl", "tqdm", "sdk.transport.kafka"}
+    optional = {"anyio", "asyncio", "click", "crc32c", "lz4", "ssl", "tqdm", "sdk.transport.kafka"}
     assert not optional & set(loaded)
