@@ -1,7 +1,13 @@
 import os
+import signal
 
 from tests.support.kafka import kafka  # noqa: F401
 from tests.support.kafka_fake import fake_kafka  # noqa: F401
+
+
+def pytest_configure():
+    # A background job starts with Ctrl-C ignored, and the programs that we test would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_addoption(parser):
