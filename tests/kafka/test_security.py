@@ -1,4 +1,5 @@
 import logging
+import ssl
 import traceback
 
 import pytest
@@ -8,6 +9,7 @@ from sdk.config.build import build_config
 from sdk.errors import InvalidValueError
 from sdk.transport.kafka.sasl import Credentials, credentials_from, scram
 from sdk.transport.kafka.settings import make_settings
+from sdk.transport.kafka.tls import Session
 from sdk.transport.network.channel import Broken
 from tests.support.kafka import wait_until
 from tests.support.kafka_fake import QUICK
@@ -97,3 +99,37 @@ def test_scram_does_not_trust_a_broker_that_cannot_prove_itself(replies, complai
     with pytest.raises(Broken, match=complaint):
         for reply in replies:
             exchange.send(reply)
+
+
+def test_a_context_that_checks_no_host_must_be_asked_for_by_name(fake):
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    options = {"security_protocol": "SSL", "ssl_context": context}
+
+    def context_in_use(**more):
+        return make_settings(fake.addresses, build_config(options | more)).tls
+
+    assert context_in_use() is context_in_use(ssl_check_hostname=True) is context
+    with pytest.raises(InvalidValueError, match="ssl_context checks host names"):
+        context_in_use(ssl_check_hostname=False)
+    context.check_hostname = False  # as in a bare ssl.SSLContext()
+    with pytest.raises(InvalidValueError, match="ssl_check_hostname=False"):
+        context_in_use()
+    assert context_in_use(ssl_check_hostname=False) is context
+
+
+def test_a_context_for_servers_is_refused(fake):
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    with pytest.raises(InvalidValueError, match="is for servers"):
+        Producer(fake.target, security_protocol="SSL", ssl_context=context)
+
+
+@pytest.mark.parametrize("host", ["a..b", ".a", "a" * 70])
+def test_a_name_that_tls_cannot_use_breaks_only_its_connection(host):
+    with pytest.raises(Broken, match="cannot be addressed with TLS"):
+        Session(ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), host)
+
+
+def test_writing_to_a_failed_tls_session_breaks_only_its_connection():
+    session = Session(ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), "localhost")
+    with pytest.raises(Broken, match="failed to speak TLS"):
+        session.encrypt(b"request")

@@ -17,8 +17,7 @@ _WRONG_HOST = {62, 64}  # OpenSSL's X509_V_ERR_HOSTNAME_MISMATCH and IP_ADDRESS_
 
 def make_context(options: KafkaOptions) -> ssl.SSLContext:
     if options.ssl_context is not None:
-        if others := [name for name in options.given("ssl_") if name != "ssl_context"]:
-            raise InvalidValueError(f"ssl_context replaces {others[0]}; give only one")
+        _check_given_context(options.ssl_context, options)
         return options.ssl_context
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     check = options.one_of("ssl_check_hostname", "ssl_endpoint_identification_algorithm")
@@ -26,6 +25,22 @@ def make_context(options: KafkaOptions) -> ssl.SSLContext:
     _load_authorities(context, options)
     _load_identity(context, options)
     return context
+
+
+def _check_given_context(context: ssl.SSLContext, options: KafkaOptions) -> None:
+    for name in options.given("ssl_"):
+        if name not in ("ssl_context", "ssl_check_hostname"):
+            raise InvalidValueError(f"ssl_context replaces {name}; give only one")
+    if context.protocol == ssl.PROTOCOL_TLS_SERVER:
+        raise InvalidValueError("ssl_context is for servers; use ssl.create_default_context()")
+    is_check_wanted = options.ssl_check_hostname is not False
+    if is_check_wanted and not context.check_hostname:  # a bare SSLContext() checks nothing
+        raise InvalidValueError(
+            "ssl_context does not check the broker's host name; use ssl.create_default_context(), "
+            "or add ssl_check_hostname=False if you mean that"
+        )
+    if context.check_hostname and not is_check_wanted:
+        raise InvalidValueError("ssl_check_hostname is False, but ssl_context checks host names")
 
 
 def _load_authorities(context: ssl.SSLContext, options: KafkaOptions) -> None:
@@ -101,7 +116,10 @@ class Session:
     def __init__(self, context: ssl.SSLContext, host: str) -> None:
         self._incoming = ssl.MemoryBIO()
         self._outgoing = ssl.MemoryBIO()
-        self._tls = context.wrap_bio(self._incoming, self._outgoing, server_hostname=host)
+        try:
+            self._tls = context.wrap_bio(self._incoming, self._outgoing, server_hostname=host)
+        except (ssl.SSLError, ValueError) as error:
+            raise Broken(f"cannot be addressed with TLS: {error}", retriable=False) from error
         self.established = False
 
     def decrypt(self, data: bytes) -> bytes:
@@ -124,8 +142,11 @@ class Session:
 
     def encrypt(self, data: bytes) -> None:
         rest = memoryview(data)
-        while rest:
-            rest = rest[self._tls.write(rest) :]
+        try:
+            while rest:
+                rest = rest[self._tls.write(rest) :]
+        except ssl.SSLError as error:
+            raise _explained(error) from error
 
     def output(self) -> bytes:
         """Bytes for the socket."""
