@@ -1,4 +1,5 @@
 import random
+import time
 
 import pytest
 
@@ -10,6 +11,7 @@ from sdk.transport.kafka.protocol import ProducerId
 from storage_local.records.header import read_header
 from tests.support.kafka import wait_until
 from tests.support.kafka_fake import (
+    FORGET,
     HANG_UP,
     IGNORE,
     LOSE_ACK,
@@ -172,3 +174,17 @@ def test_batches_that_a_broker_refuses_because_it_lost_its_tail_are_sent_again(f
         fake.script += [None, None, setback]
         fake.up()
     assert fake.values("t") == numbered(9)
+
+
+@pytest.mark.parametrize("timed_out", [1, 3, 5])
+def test_batches_that_timed_out_after_their_append_are_not_doubled_by_a_restart(fake, timed_out):
+    with Producer(fake.target, batching=False, **QUICK) as producer:
+        producer.send("t", b"0").result(30)
+        fake.script += [AfterStoring(Code.REQUEST_TIMED_OUT)] * timed_out
+        fake.script += [None] * (5 - timed_out) + [FORGET]
+        fake.holding = True
+        for value in numbered(5, 1):
+            producer.send("t", value)
+        time.sleep(0.05)  # for all five to leave before the first is answered
+        fake.holding = False
+    assert fake.values("t") == numbered(6)

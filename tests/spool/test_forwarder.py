@@ -11,7 +11,15 @@ from sdk.transport.spool.directory import SpoolDirectory
 from storage_local import DiskError, open_store
 from storage_local.records.header import HEADER_SIZE
 from tests.support.faults import Death, FaultyFileSystem
-from tests.support.kafka_fake import HANG_UP, IGNORE, LOSE_ACK, SILENCE, AfterStoring, FakeKafka
+from tests.support.kafka_fake import (
+    FORGET,
+    HANG_UP,
+    IGNORE,
+    LOSE_ACK,
+    SILENCE,
+    AfterStoring,
+    FakeKafka,
+)
 from tests.support.spool import forward, numbers
 from tests.support.store import batch, fill, log_files, numbered, stored
 
@@ -56,6 +64,13 @@ def test_a_kill_between_storing_and_saving_doubles_nothing(store, fake, stored, 
         fake.forget_all_but_last_batches()
     forward(store, fake.addresses)
     assert arrived(fake) == list(range(24))
+
+
+def test_a_batch_that_timed_out_after_its_append_is_not_doubled_by_a_restart(store, fake):
+    fill(store, 6)
+    fake.script += [None, AfterStoring(Code.REQUEST_TIMED_OUT), *[None] * 4, FORGET]
+    forward(store, fake.addresses)
+    assert arrived(fake) == list(range(12))
 
 
 def test_a_broker_that_has_forgotten_the_producer_gets_at_most_five_batches_twice(store, fake):

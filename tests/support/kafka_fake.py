@@ -6,6 +6,7 @@ It shares no protocol code with the client. `script` holds what happens to the n
     HANG_UP           close before storing    LOSE_ACK             store it, then close
     IGNORE            drop it, say nothing    SILENCE              store it, say nothing
     bytes             answer with these       None                 behave
+    FORGET            behave, as a broker that has just restarted
 """
 
 import contextlib
@@ -27,6 +28,7 @@ from .kafka_sockets import Server, framed, read_frame
 
 HANG_UP, LOSE_ACK = "hang up", "lose the acknowledgement"
 IGNORE, SILENCE = "ignore", "store in silence"
+FORGET = "forget all but the last batch"
 _SEQUENCES = 2**31
 
 
@@ -241,6 +243,8 @@ class FakeKafka:
                 partition, size = request.take("ii")
                 assert partition not in results
                 code, offset, message = self._store(session, topic, partition, request.read(size))
+                if code and not acks:  # a broker's only way to say that something is wrong
+                    raise _HangUp
                 results[partition] = (
                     _pack("ihqq", partition, code, offset, -1)
                     + bytes(8 * (version >= 5))
@@ -255,6 +259,9 @@ class FakeKafka:
         if len(batch) > self.max_message_bytes:
             return 10, -1, ""
         action = self.script.popleft() if self.script else None
+        if action == FORGET:
+            self.forget_all_but_last_batches()
+            action = None
         if isinstance(action, int):
             return action, -1, ""
         if action == HANG_UP or isinstance(action, bytes):

@@ -10,7 +10,7 @@ from ...receipt import Ack, Receipt
 from ...routing.queue import Queue
 from ..base import Delivered, Event, Failed
 from .cluster import Cluster
-from .failure import OUT_OF_SEQUENCE, Code, Failure
+from .failure import APPENDED, OUT_OF_SEQUENCE, Code, Failure
 from .lane import Lane
 from .protocol import UNKNOWN_OFFSET, PartitionResult
 from .sequence import Sequencer
@@ -114,15 +114,20 @@ class IdempotentLane(PlainLane):
     def failed(self, batch: "ProducerBatch", failure: Failure) -> None:
         stamp = batch.note
         if failure.code in OUT_OF_SEQUENCE:
-            may_be_repeat = stamp.unanswered and failure.code != Code.UNKNOWN_PRODUCER_ID
+            is_known = failure.code != Code.UNKNOWN_PRODUCER_ID
+            may_be_repeat = is_known and (stamp.unanswered or stamp.appended)
             if self._setback:
-                failure = evolve(self._setback, may_be_written=False)
+                failure = evolve(self._setback, may_be_written=False, code=failure.code)
+            elif is_known and stamp.appended and self.sequencer.newest_is_stored:
+                self.stored(batch, UNKNOWN_OFFSET)
+                return
             elif may_be_repeat and self.sequencer.has_later(stamp):
                 self._doubted.append(batch)
                 return
             else:
                 self.sequencer.lose()
         stamp.unanswered |= failure.code is None and failure.may_be_written
+        stamp.appended |= failure.code in APPENDED
         if failure.retriable:
             self._setback = self._setback or failure
         super().failed(batch, failure)

@@ -86,13 +86,14 @@ _RETRIABLE = {
     Code.NOT_ENOUGH_REPLICAS_AFTER_APPEND,
     Code.THROTTLING_QUOTA_EXCEEDED,
 }
+#: The leader has appended the batch, but its followers have not confirmed it.
+APPENDED = {Code.REQUEST_TIMED_OUT, Code.NOT_ENOUGH_REPLICAS_AFTER_APPEND}
 # A leader can give these after it has appended the batch, while it waits for its followers.
 _AFTER_APPEND = {
+    *APPENDED,
     Code.UNKNOWN_SERVER_ERROR,
     Code.NOT_LEADER_OR_FOLLOWER,
-    Code.REQUEST_TIMED_OUT,
     Code.NETWORK_EXCEPTION,
-    Code.NOT_ENOUGH_REPLICAS_AFTER_APPEND,
     Code.KAFKA_STORAGE_ERROR,
 }
 _NAMES = {code.value: code.name for code in Code}

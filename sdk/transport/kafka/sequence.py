@@ -24,6 +24,8 @@ class Stamp:
     sequence: int
     #: It was sent, and the connection ended before the answer.
     unanswered: bool = False
+    #: A leader has said that it appended it, so no later batch can have been stored without it.
+    appended: bool = False
 
 
 class Sequencer:
@@ -71,6 +73,10 @@ class Sequencer:
     def has_later(self, stamp: Stamp) -> bool:
         """Whether a later batch of this epoch has been sent, and is not known to be stored."""
         return self._unconfirmed is not None and self._unconfirmed is not stamp
+
+    @property
+    def newest_is_stored(self) -> bool:
+        return self._unconfirmed is None
 
     def lose(self) -> None:
         """The broker refused the oldest batch as out of order, so nothing of this epoch can go."""

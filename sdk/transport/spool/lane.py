@@ -20,7 +20,7 @@ from storage_local.records.header import Bytes
 
 from ...routing.backoff import Backoff
 from ..kafka.cluster import Cluster
-from ..kafka.failure import OUT_OF_SEQUENCE, Code, Failure
+from ..kafka.failure import APPENDED, OUT_OF_SEQUENCE, Code, Failure
 from ..kafka.lane import Lane
 from ..kafka.protocol import PartitionResult, ProducerId
 from ..kafka.sequence import SEQUENCES, next_epoch
@@ -215,7 +215,7 @@ class SpoolLane(Lane[Outgoing]):
 
     def stored(self, batch: Outgoing, result: PartitionResult) -> None:
         if batch is not self._sent[len(self._doubted)]:
-            self._overtaken = True
+            self._overtaken |= not (self._setback and self._setback.code in APPENDED)
             return
         done = [self._sent.popleft() for _ in range(len(self._doubted) + 1)]
         count, size = sum(b.header.record_count for b in done), sum(b.size for b in done)
