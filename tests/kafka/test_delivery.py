@@ -188,3 +188,16 @@ def test_a_forked_child_and_a_script_that_just_ends_deliver_each_record_once(fak
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     subprocess.run([sys.executable, "-c", script, fake.target], check=True, env=environment)
     assert fake.values("t") == [b"connected", b"child", b"parent"]
+
+
+def test_with_acks_0_a_new_leader_is_noticed_when_the_old_one_hangs_up():
+    with FakeKafka(brokers=2) as fake, Producer(fake.target, acks=0, **QUICK) as producer:
+        producer.send("t", b"before").result(30)
+        wait_until(lambda: fake.values("t"), "the first record")
+        fake.leaders["t"] = [1]
+
+        def has_arrived():
+            producer.send("t", b"after").result(30)
+            return b"after" in fake.values("t")
+
+        wait_until(has_arrived, "a record at the new leader")

@@ -13,7 +13,7 @@ from .settings import Settings
 
 class Brokers:
     def __init__(
-        self, settings: Settings, on_failure: Callable[[Connection, Failure, float], None]
+        self, settings: Settings, on_failure: Callable[[Connection, Failure | None, float], None]
     ) -> None:
         self.poller = Poller()
         self._settings = settings

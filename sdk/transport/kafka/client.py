@@ -87,9 +87,14 @@ class Client:
             connection.send(request, time.monotonic())
         return passed_over + served
 
-    def _connection_failed(self, connection: Connection, failure: Failure, now: float) -> None:
+    def _connection_failed(
+        self, connection: Connection, failure: Failure | None, now: float
+    ) -> None:
+        """`failure` is None if the connection was idle."""
+        if self.settings.acks == 0:  # hanging up is how a broker says that it no longer leads
+            self.cluster.doubt_leaders()
         for lane in self._busy:
-            if lane.waiting and lane.connection is connection:
+            if failure and lane.waiting and lane.connection is connection:
                 lane.return_waiting(failure)
                 self.cluster.doubt_leaders()
 

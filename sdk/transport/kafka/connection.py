@@ -46,7 +46,7 @@ class Connection:
         address: Address,
         settings: Settings,
         poller: Poller,
-        on_failure: Callable[["Connection", Failure, float], None],
+        on_failure: Callable[["Connection", Failure | None, float], None],
     ) -> None:
         self.address = address
         #: Failures since the last answer.
@@ -221,7 +221,8 @@ class Connection:
         self._wanted = False
         self.close()
         self._reconnect_at = now + self._settings.reconnect_backoff.after(self.failures + 1)
-        if was_idle:  # brokers close idle connections, and nothing was lost
+        if was_idle:  # brokers close idle connections, and no request has failed
+            self._on_failure(self, None, now)
             return
         self.failures += 1
         for request in sent:
