@@ -81,3 +81,9 @@ def test_noise_makes_a_reader_raise_nothing_but_broken():
             rng.choice(readers)(Reader(noise))
             parsed += 1
     assert 0 < parsed < 3000
+
+
+def test_a_list_of_more_brokers_than_any_cluster_has_is_refused():
+    brokers = [struct.pack(">ih1sih", n, 1, b"h", n, -1) for n in range(20_000)]
+    with pytest.raises(Broken, match="20000 brokers"):
+        protocol.read_metadata(Reader(len(brokers).to_bytes(4) + b"".join(brokers) + bytes(8)), 1)

@@ -32,6 +32,8 @@ SASL_AUTHENTICATE = Api("SaslAuthenticate", 36, 0, 1)
 #: From this version on a broker answers at once, and expects the client to do the waiting.
 CLIENT_THROTTLES_FROM = 6
 
+_MOST_BROKERS = 10_000  # each costs far more memory here than bytes in a reply
+
 _REQUEST_HEADER = struct.Struct(">ihhi")
 _VERSION_RANGE = struct.Struct(">hhh")
 _ACKS = struct.Struct(">hii")
@@ -121,7 +123,9 @@ def metadata_request(version: int, topics: Collection[str], create: bool) -> byt
 
 def read_metadata(reply: Reader, version: int) -> Metadata:
     reply.skip(4 if version >= 3 else 0)  # throttle time
-    brokers = dict(_read_broker(reply) for _ in range(reply.count()))
+    if (broker_count := reply.count()) > _MOST_BROKERS:
+        raise malformed(f"it lists {broker_count} brokers")
+    brokers = dict(_read_broker(reply) for _ in range(broker_count))
     cluster_id = reply.string() if version >= 2 else ""
     reply.skip(4)  # controller
     topics = {}
