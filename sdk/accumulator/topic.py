@@ -59,7 +59,9 @@ class Topic:
 
     def lane_for(self, draft: Draft) -> Lane:
         count = len(self._by_partition)
-        if self.guessed is not None and (draft.key is not None or draft.choice is not None):
+        if self.guessed is not None and (
+            draft.key is not None or draft.choice is not None or draft.partition >= count
+        ):
             raise TargetError(self.guessed)
         if draft.partition >= 0:
             if draft.partition >= count:

@@ -1,3 +1,4 @@
+import errno
 import os
 import signal
 import subprocess
@@ -16,6 +17,7 @@ from sdk.errors import (
     WaitTimeoutError,
 )
 from sdk.routing.murmur2 import partition_for_key
+from sdk.transport.spool.directory import SpoolDirectory
 from tests.support.command import forebay
 from tests.support.kafka import wait_until
 from tests.support.kafka_fake import QUICK, numbered
@@ -104,6 +106,8 @@ def test_offline_a_key_needs_a_count_but_a_keyless_record_does_not(fake, spooled
     with spooled() as producer:
         with pytest.raises(TargetError, match=r"Connection refused.*set num_partitions"):
             producer.send("t", b"keyed", b"abc")
+        with pytest.raises(TargetError, match="set num_partitions"):
+            producer.send("t", b"placed", partition=3)
         fake.up()
 
         def is_accepted():
@@ -217,3 +221,14 @@ def test_a_spool_needs_a_kafka_target_and_a_directory(fake, tmp_path):
         Producer(tmp_path, spool=tmp_path)
     with pytest.raises(TargetError, match="is a file"):
         Producer(fake.target, spool=__file__)
+
+
+def test_a_disk_error_that_ends_each_attempt_to_forward_is_logged(spooled, monkeypatch, caplog):
+    def fail(*_, **__):
+        raise OSError(errno.EIO, "cannot save a position")
+
+    monkeypatch.setattr(SpoolDirectory, "save", fail)
+    with spooled() as producer:
+        producer.send("t", b"v")
+        wait_until(lambda: "cannot save a position" in caplog.text, "the warning")
+    assert caplog.text.count("cannot save a position") == 1

@@ -90,7 +90,9 @@ class ForwardingService:
                 except Exception as error:  # everything is on disk, so starting afresh is safe
                     known = isinstance(error, StoreError | OSError)
                     passing = getattr(error, "retriable", False)
-                    self._note([Failure(str(error) if known else repr(error), passing)])
+                    # At once, because the next attempt starts with a step that has no trouble.
+                    failure = Failure(str(error) if known else repr(error), passing)
+                    self._note([failure], patience=0)
                 self._stopping.wait(_TRY_AGAIN_AFTER)
         finally:
             fcntl.flock(self._lock, fcntl.LOCK_UN)  # a forked child may have the descriptor too
@@ -111,13 +113,13 @@ class ForwardingService:
             try:
                 while not self._stopping.is_set():
                     forwarder.step()
-                    self._note(forwarder.troubles)
+                    self._note(forwarder.troubles, _REPORT_AFTER)
                 forwarder.finish()
             finally:
                 self.stored_records += forwarder.stored_records
                 forwarder.client.close()
 
-    def _note(self, troubles: list[Failure]) -> None:
+    def _note(self, troubles: list[Failure], patience: float) -> None:
         self.troubles = troubles
         if not troubles:
             self._troubled_since = math.inf
@@ -125,7 +127,7 @@ class ForwardingService:
         now = time.monotonic()
         self._troubled_since = min(self._troubled_since, now)
         self._reported = {why: at for why, at in self._reported.items() if now - at < _REPEAT_AFTER}
-        if now - self._troubled_since >= _REPORT_AFTER:
+        if now - self._troubled_since >= patience:
             for reason in {trouble.reason for trouble in troubles} - self._reported.keys():
                 self._reported[reason] = now
                 self._report(f"forwarding is held up, and will go on trying: {reason}")

@@ -190,7 +190,8 @@ class SpoolTransport(Transport):
         return evolve(
             route,
             guessed=f"the spool has not yet learnt how many partitions topic {name!r} has{why}, "
-            "so it cannot place a record by key or selector; set num_partitions to start offline",
+            "so it cannot place a record by key, selector or partition; "
+            "set num_partitions to start offline",
         )
 
     def _announce(self, route: Routed) -> None:
