@@ -215,7 +215,9 @@ class SpoolLane(Lane[Outgoing]):
 
     def stored(self, batch: Outgoing, result: PartitionResult) -> None:
         if batch is not self._sent[len(self._doubted)]:
-            self._overtaken |= not (self._setback and self._setback.code in APPENDED)
+            # A broker that has just checked a sequence, or appended a batch, knows the producer.
+            is_known = self._doubted or (self._setback and self._setback.code in APPENDED)
+            self._overtaken |= not is_known
             return
         done = [self._sent.popleft() for _ in range(len(self._doubted) + 1)]
         count, size = sum(b.header.record_count for b in done), sum(b.size for b in done)
