@@ -83,7 +83,7 @@ class _Watch:
         self, advance: Callable[[int], object], service: ForwardingService, patience: float
     ) -> None:
         progressed = time.monotonic()
-        while self.left:
+        while self.left or self._backlog.has_gap(self._goal):
             if self._look(advance):
                 progressed = time.monotonic()
             troubles = sorted(service.troubles, key=lambda trouble: trouble.retriable)

@@ -43,6 +43,13 @@ def test_it_gives_up_on_a_cluster_that_stays_down(store, fake):
     assert "Connection refused; 20 records left to forward" in errors
 
 
+def test_it_reports_once_that_retention_took_all_that_was_left(store, fake):
+    store.configure_topic("t", retention_bytes=0)
+    store.apply_retention()
+    assert "offsets 0 to 19 were deleted" in forebay("forward", store.path, fake.target)[1]
+    assert forebay("forward", store.path, fake.target)[1] == ""
+
+
 def test_it_fails_if_records_were_refused(store, fake):
     fake.script += [None, 87]
     output, errors = forebay("forward", store.path, fake.target, status=1)

@@ -73,6 +73,26 @@ def test_a_batch_that_timed_out_after_its_append_is_not_doubled_by_a_restart(sto
     assert arrived(fake) == list(range(12))
 
 
+def test_a_setback_among_the_repeats_after_a_restart_doubles_nothing(store, fake):
+    kill_with_five_unanswered(store, fake, 5)
+    fake.script += [FORGET, Code.NOT_ENOUGH_REPLICAS]
+    forward(store, fake.addresses)
+    assert arrived(fake) == list(range(24))
+
+
+def test_a_batch_overtaken_at_a_broker_that_had_forgotten_the_producer_is_not_lost(store, fake):
+    fill(store, 3)
+    fake.script += [None, Code.NOT_LEADER_OR_FOLLOWER]
+
+    def forget_after_the_first(forwarder):
+        if forwarder.stored_records and fake.script:
+            fake.logs["t", 0].producers.clear()
+        return forwarder.stored_records == 6
+
+    forward(store, fake.addresses, until=forget_after_the_first)
+    assert arrived(fake) == [0, 1, 4, 5, 2, 3, 4, 5]
+
+
 def test_a_broker_that_has_forgotten_the_producer_gets_at_most_five_batches_twice(store, fake):
     kill_with_five_unanswered(store, fake, 5)
     fake.logs["t", 0].producers.clear()
@@ -233,6 +253,19 @@ def test_records_that_retention_took_first_are_reported(store, fake):
     fill(store, 1, first=10)
     assert "t-0: offsets 2 to 7 were deleted" in str(forward(store, fake.addresses))
     assert arrived(fake) == [0, 1, *range(8, 12)]
+
+
+def test_a_first_batch_that_retention_took_does_not_pass_its_sequence_on(store, fake):
+    store.create_topic("t", segment_bytes=200)
+    fill(store, 5)
+    fake.script.append(SILENCE)
+    forward(store, fake.addresses, until=lambda _: arrived(fake))
+    store.configure_topic("t", retention_bytes=200)
+    store.apply_retention()
+    kept = stored(store.path)
+    reports = forward(store, fake.addresses)
+    assert arrived(fake) == [0, 1, *kept]
+    assert f"offsets 0 to {kept[0] - 1} were deleted" in str(reports)
 
 
 def test_only_a_spool_loses_what_has_been_forwarded(store, fake):

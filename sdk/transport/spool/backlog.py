@@ -23,6 +23,16 @@ class Backlog:
     def records_before(self, goal: Goal) -> int:
         return sum(end - offset for _, offset, end in self._unfinished(goal))
 
+    def has_gap(self, goal: Goal) -> bool:
+        """Whether the forwarder has yet to report records that were deleted before it came."""
+        for (topic, number), end in goal.items():
+            with suppress(UnknownTopicError):
+                start = min(self._store.start_offset(topic.name, number), end)
+                position = self._directory.position(topic, number)
+                if (position.offset if position else 0) < start:
+                    return True
+        return False
+
     def disk_bytes(self) -> int:
         return sum(self._store.size(topic.name, number) for topic, number in self._partitions())
 

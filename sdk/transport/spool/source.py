@@ -80,6 +80,9 @@ class Source:
             polled = cursor.poll()
         except OffsetGoneError:
             raise Gap(self.offset, self._store.start_offset(*self._partition), "deleted") from None
+        # To a cursor, offset 0 means wherever the log starts.
+        if not self.offset and (start := self._store.start_offset(*self._partition)):
+            raise Gap(0, start, "deleted")
         if polled and self._is_lost(polled[0]):
             raise Gap(self.offset, polled[0].header.last_offset + 1, "lost to damage")
         batches = list(takewhile(self._may_leave, polled))
