@@ -17,6 +17,7 @@ from sdk.errors import (
     WaitTimeoutError,
 )
 from sdk.routing.murmur2 import partition_for_key
+from sdk.transport.spool import transport
 from sdk.transport.spool.directory import SpoolDirectory
 from tests.support.command import forebay
 from tests.support.kafka import wait_until
@@ -74,6 +75,26 @@ def test_close_leaves_a_backlog_to_the_next_producer_and_says_so(fake, spooled, 
     with spooled() as producer:
         producer.send("t", b"1")
     assert fake.values("t") == numbered(2)
+
+
+@pytest.mark.slow
+def test_close_lets_other_partitions_catch_up_while_one_is_stuck(fake, spooled, monkeypatch):
+    monkeypatch.setattr(transport, "_LINGER_TROUBLED", 2)
+    fake.topic_errors["forbidden"] = 29
+    with spooled(batching=False) as producer:
+        producer.send("forbidden", b"v")
+
+        def is_stuck():
+            with pytest.raises(WaitTimeoutError) as caught:
+                producer.wait_forwarded(0.05)
+            return "TOPIC_AUTHORIZATION_FAILED" in str(caught.value)
+
+        producer.flush()
+        wait_until(is_stuck, "the refusal")
+        fake.throttle_ms = 20
+        for value in numbered(20):
+            producer.send("t", value)
+    assert fake.values("t") == numbered(20)
 
 
 @pytest.mark.slow

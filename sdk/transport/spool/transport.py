@@ -36,9 +36,10 @@ _log = logging.getLogger("forebay.spool")
 _LARGEST_SEGMENT = 64 << 20
 _REVIEW_EVERY = 1.0
 _LOOK_EVERY = 0.02
-# How long close() lets forwarding go on: in all, and without progress.
+# How long close() lets forwarding go on: in all, without progress, and with a reason for that.
 _LINGER = 10.0
 _LINGER_STALLED = 2.0
+_LINGER_TROUBLED = 0.5
 
 
 class SpoolTransport(Transport):
@@ -162,12 +163,14 @@ class SpoolTransport(Transport):
         goal = self._backlog.goal()
         started = progressed = time.monotonic()
         least = self._backlog.records_before(goal)
-        while least and not any(map(_is_lasting, self._service.troubles)):
+        while least:
             time.sleep(_LOOK_EVERY)
             now, left = time.monotonic(), self._backlog.records_before(goal)
             if left < least:
                 least, progressed = left, now
-            if now - started > _LINGER or now - progressed > _LINGER_STALLED:
+            is_troubled = any(map(_is_lasting, self._service.troubles))  # perhaps one partition
+            patience = _LINGER_TROUBLED if is_troubled else _LINGER_STALLED
+            if now - started > _LINGER or now - progressed > patience:
                 break
         return least
 
