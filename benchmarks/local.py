@@ -21,6 +21,7 @@ Figures = dict[str, float]
 PARTS = ("throughput", "latency", "scale", "journal")
 _SLOW_PEERS = {"aiokafka": 0.03, "kafka-python": 0.015}  # the share of the records that they get
 _PACED_RECORDS = 30_000
+_PAIRS = 15
 
 
 def run(job: Job) -> Figures:
@@ -54,7 +55,7 @@ def medians(contenders: Mapping[str, Callable[[], Figures]], runs: int) -> dict[
 def throughput(arguments: Namespace, job: Job) -> None:
     rows = []
     for case in arguments.cases:
-        names = [OURS, NO_JOURNAL, "confluent-kafka", *([] if arguments.quick else _SLOW_PEERS)]
+        names = [OURS, "confluent-kafka", *([] if arguments.quick else _SLOW_PEERS)]
         if case == "lz4":
             names.append(LIMIT)
         jobs = {
@@ -67,7 +68,7 @@ def throughput(arguments: Namespace, job: Job) -> None:
         ours = results[OURS]["rate"]
         for name, figures in results.items():
             ratio = ours / figures["rate"]
-            shown = f"{ratio:.0%}" if name in (NO_JOURNAL, LIMIT) else f"{ratio:.1f}x"
+            shown = f"{ratio:.0%}" if name == LIMIT else f"{ratio:.1f}x"
             first = name == OURS
             title = CASES[case].title if first else ""
             rows.append([title, name, f"{figures['rate']:,.0f}", "" if first else shown])
@@ -102,6 +103,17 @@ def scale(arguments: Namespace, job: Job) -> None:
 
 
 def journal(arguments: Namespace, job: Job) -> None:
+    """The difference is smaller than the noise, so neighbouring runs are compared in pairs."""
+    rows = []
+    for case in arguments.cases:
+        job = job._replace(case=case)
+        shares = sorted(
+            run(job._replace(client=OURS))["rate"] / run(job._replace(client=NO_JOURNAL))["rate"]
+            for _ in range(_PAIRS)
+        )
+        low, middle, high = statistics.quantiles(shares)
+        rows.append([CASES[case].title, f"{middle:.0%}", f"{low:.0%} to {high:.0%}"])
+    print_table(["Case", "Rate with the journal, of that without", "Quartiles"], rows)
     figures = run(job._replace(case="defaults", pace="once"))
     rows = [[name, f"{figures[name] * 1e6:,.0f}"] for name in (OURS, NO_JOURNAL)]
     print_table(["Open, send one record, close", "µs"], rows)

@@ -15,7 +15,7 @@ from ..runtime.mutex import Mutex
 from ..runtime.waiting import Wait, Wake, deadline_after
 from ..transport.base import Transport
 from . import process
-from .gate import Gate
+from .gate import LONGEST_CATCH_UP, Gate
 from .sender import Sender
 
 _log = logging.getLogger("forebay")
@@ -24,6 +24,8 @@ _log = logging.getLogger("forebay")
 _GRACE_WHEN_DRAINED = 1.0
 _GRACE_WHEN_STALLED = 0.05
 _LONGEST_GRACE = 30.0
+
+_MOST_AHEAD = 2 << 20
 
 
 class Engine:
@@ -45,6 +47,9 @@ class Engine:
         self.gate.has_shortcut = (
             sees_records == (None,) * 3 and not transport.limits.checks_messages
         )
+        may_block = config.when_full == "block" and config.max_block_ms >= 1000 * LONGEST_CATCH_UP
+        if may_block and not config.store.fsync:  # syncs are slow, and gain from large drains
+            self.gate.most_ahead = max(_MOST_AHEAD, 4 * accumulator.batch_size)
         self.sender = Sender(self)
         self._failure: BaseException | None = None
         #: Nobody is waiting in close(), so the sender must report what was lost.

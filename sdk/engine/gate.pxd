@@ -9,7 +9,8 @@ from ..runtime.clock cimport Clock
 from ..delivery cimport Delivery
 from ..runtime.mutex cimport Mutex
 
-cdef long long _BYTES_BETWEEN_YIELDS
+cdef long long _BYTES_BETWEEN_YIELDS, _MOST_BATCHES
+cdef double _OVERDUE
 
 
 @cython.final
@@ -19,7 +20,10 @@ cdef class Gate:
     cdef object _parking, _wake_sender
     cdef Clock _clock
     cdef public bint accepting
-    cdef public double sender_due
+    cdef public double sender_due, sender_wanted_at, most_ahead
+    cdef double _yielded_at
+    cdef readonly bint ticked
+    cdef long long _tick_ms, _filled_since_yield
     cdef public long long filled_since_drain
     cdef public ProducerBatch left_for_sender
     cdef public bint has_shortcut
@@ -32,8 +36,8 @@ cdef class Gate:
     @cython.locals(delivery=Delivery)
     cpdef Delivery offer(self, Topic topic, Draft draft, Claim claim)
     cpdef wake_sender(self)
-    @cython.locals(batch=ProducerBatch, lent=bint)
-    cpdef help_sender(self)
+    @cython.locals(batch=ProducerBatch, lent=bint, now=double, filled=cython.longlong)
+    cpdef help_sender(self, bint may_wait=*)
     cdef Delivery _place(self, Topic topic, Draft draft, Claim claim)
     cdef bint _should_compress(self, ProducerBatch batch) except -1
     cdef _compress(self, ProducerBatch batch)

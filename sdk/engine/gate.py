@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from math import inf
-from time import sleep
+from time import monotonic, sleep
 
 from ..accumulator.accumulator import Accumulator
 from ..accumulator.batch import ProducerBatch
@@ -18,6 +18,8 @@ _MOST_BATCHES = 128  # between yields; the objects of many more would set off th
 # Then the sender compresses the batch itself: a signal handler that waits for that very batch may
 # have interrupted the thread that has it.
 _LONGEST_LOAN = 0.1
+_OVERDUE = 0.0004
+LONGEST_CATCH_UP = 0.1
 
 
 class Gate:
@@ -37,7 +39,15 @@ class Gate:
         self.accepting = True
         #: When the sender will next look of its own accord.
         self.sender_due = -inf
-        self.filled_since_drain = 0
+        #: Since when, or from when, the sender has work to do.
+        self.sender_wanted_at = inf
+        self.filled_since_drain = self._filled_since_yield = 0
+        #: How far a caller may fill batches ahead of the sender before it waits a little.
+        self.most_ahead = inf
+        self._yielded_at = -inf
+        #: Set as the records' millisecond changes, which spares the others a look at the clock.
+        self.ticked = False
+        self._tick_ms = 0
         self.left_for_sender: ProducerBatch | None = None
         #: Set if no serializer, selector or check has to see each record.
         self.has_shortcut = False
@@ -56,6 +66,8 @@ class Gate:
         if topic is None or not (self.has_shortcut and self.accepting):
             return None
         timestamp_ms = self._clock.wall_ms()
+        if timestamp_ms != self._tick_ms:
+            return None
         self.lock.acquire()
         try:
             batch = topic.usual_batch(key)
@@ -72,6 +84,9 @@ class Gate:
             return None
         if draft.partition >= len(topic.queues):
             return None
+        if draft.timestamp_ms != self._tick_ms:
+            self._tick_ms = draft.timestamp_ms
+            self.ticked = True
         return self.offer(topic, draft, None)
 
     def offer(self, topic: Topic, draft: Draft, claim: Claim | None) -> Delivery | None:
@@ -95,31 +110,50 @@ class Gate:
 
     def wake_sender(self) -> None:
         self.sender_due = -inf
+        self.sender_wanted_at = min(self.sender_wanted_at, self._clock.now())
         self._wake_sender()
 
-    def help_sender(self) -> None:
-        """Call after filling a batch, on a thread that may be kept for a moment.
+    def help_sender(self, may_wait: bool = False) -> None:
+        """Call when a batch has filled or `ticked` is set, on a thread that can spare a moment.
 
-        A thread that sends without pause lets the sender have the GIL only every 5 ms. So it
+        A thread that is busy in Python lets the sender have the GIL only every 5 ms. So it
         compresses every batch that the sender is behind on, which frees the GIL and uses a second
-        core. With nothing to compress, it steps aside once per megabyte.
+        core. Failing that, it steps aside for each megabyte, and whenever the sender is overdue.
         """
         accumulator = self.accumulator
+        self.ticked = lent = False
         self.lock.acquire()
         try:
+            now = self._clock.now()
             batch, accumulator.just_filled = accumulator.just_filled, None
-            if batch is None:
-                return
-            self.filled_since_drain += max(batch.cost, _BYTES_BETWEEN_YIELDS // _MOST_BATCHES)
-            lent = self._should_compress(batch)
-            if lent:
-                batch.ready_at = self._clock.now() + _LONGEST_LOAN
+            if batch is not None:
+                filled = max(batch.cost, _BYTES_BETWEEN_YIELDS // _MOST_BATCHES)
+                self.filled_since_drain += filled
+                self._filled_since_yield = min(
+                    self._filled_since_yield + filled, self.filled_since_drain
+                )
+                lent = self._should_compress(batch)
+                if lent:
+                    batch.ready_at = now + _LONGEST_LOAN
         finally:
             self.lock.release()
-        if lent:
-            self._compress(batch)
-        elif self.filled_since_drain >= _BYTES_BETWEEN_YIELDS:
-            self.filled_since_drain = 0
+        is_overdue = now >= max(self.sender_wanted_at, self._yielded_at) + _OVERDUE
+        if lent or is_overdue or self._filled_since_yield >= _BYTES_BETWEEN_YIELDS:
+            self._filled_since_yield = 0
+            if lent and batch is not None:
+                self._compress(batch)
+            else:
+                sleep(0)
+            self._yielded_at = self._clock.now()
+        if may_wait and self.filled_since_drain >= self.most_ahead:
+            self._let_sender_catch_up()
+
+    def _let_sender_catch_up(self) -> None:
+        """Or each hiccup of the disk would be paid for in memory. A real stall waits only once."""
+        give_up_at = monotonic() + LONGEST_CATCH_UP
+        while self.filled_since_drain >= self.most_ahead:
+            if monotonic() >= give_up_at:
+                self.filled_since_drain = -self.accumulator.budget.limit
             sleep(0)
 
     def _place(self, topic: Topic, draft: Draft, claim: Claim | None) -> Delivery | None:

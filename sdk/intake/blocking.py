@@ -31,7 +31,7 @@ class Intake:
         of one partition are stored in the order of their sends. A bad record raises here.
 
         It waits only for a local topic to open and, with `when_full="block"`, for room in
-        `buffer_memory`.
+        `buffer_memory` or briefly for a sender that has fallen behind.
         """
         gate = self._gate
         if (
@@ -47,8 +47,8 @@ class Intake:
         delivery = gate.try_offer(draft)
         if delivery is None:
             return self._send_slowly(draft)
-        if gate.accumulator.just_filled is not None:
-            gate.help_sender()
+        if gate.ticked or gate.accumulator.just_filled is not None:
+            gate.help_sender(True)
         return delivery
 
     def _attach(self, drafter: Drafter, gate: Gate) -> None:

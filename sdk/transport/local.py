@@ -21,6 +21,7 @@ from ..routing.queue import Queue
 from ..runtime.aside import log_aside
 from ..runtime.bell import Bell
 from .base import Delivered, Event, Failed, Limits, Routed, RouteFailed, Shipment, Transport
+from .deferred.chore import Chore
 from .deferred.delays import Delays
 from .deferred.halves import Halves
 from .sealing import seal_all
@@ -57,8 +58,9 @@ class LocalTransport(Transport):
         self._orphan_trouble: StoreError | None = None
         self._delays = Delays(self.store)
         self._halves = Halves(self.store, config)
-        self._finish_orphans()
-        self._next_housekeeping = monotonic() + _SECONDS_BETWEEN_HOUSEKEEPING
+        self._lookout = Chore("forebay-lookout", "look for dead writers", self._finish_orphans)
+        self._closing = False
+        self._next_chore = monotonic() + self._finish_orphans()
 
     def attach(self, engine: "Engine") -> None:
         self._reporter = engine.reporter
@@ -113,12 +115,10 @@ class LocalTransport(Transport):
                 self._events.append(Delivered(batches, Ack(result)))
 
     def poll(self, timeout: float | None) -> Sequence[Event]:
-        if monotonic() >= self._next_orphan_check:
-            self._finish_orphans()
-            if monotonic() >= self._next_housekeeping:
-                self._keep_house()
+        if monotonic() >= self._next_chore:
+            self._do_chores()
         if not self._events:
-            longest = max(0.0, self._next_orphan_check - monotonic())
+            longest = max(0.0, self._next_chore - monotonic())
             if self._reporter is not None and self._reporter.caller_hovered:
                 self._reporter.caller_hovered = False
                 self._bell.hover()  # whoever waits for each record is about to send the next
@@ -130,7 +130,10 @@ class LocalTransport(Transport):
         self._bell.ring()
 
     def close(self) -> None:
+        self._closing = True
         try:
+            self._lookout.stop(_PATIENCE_FOR_RELEASES)
+            self._lookout.join()
             if self.journal is not None:
                 self.journal.close()
             self._delays.chore.stop(_PATIENCE_FOR_RELEASES)
@@ -153,8 +156,18 @@ class LocalTransport(Transport):
         self._partition_counts[topic] = count
         self._events.append(Routed(topic, [Queue(number, _BROKER) for number in range(count)]))
 
-    def _finish_orphans(self) -> None:
-        self._next_orphan_check = monotonic() + _SECONDS_BETWEEN_ORPHAN_CHECKS
+    def _do_chores(self) -> None:
+        # A thread of its own, because each look would cost a busy sender several waits for the GIL.
+        # It starts late, so that a short-lived producer does not pay for it.
+        if self._lookout.started:
+            self._keep_house()
+        self._lookout.start()
+        self._next_chore = monotonic() + _SECONDS_BETWEEN_HOUSEKEEPING
+
+    def _finish_orphans(self) -> float:
+        """Return the seconds until the next look."""
+        if self._closing:
+            return 0
         try:
             if count := self.store.finish_journals():
                 log_aside(logging.INFO, "stored %d records from a dead writer's journal", count)
@@ -165,10 +178,10 @@ class LocalTransport(Transport):
             self._orphan_trouble = error
         self._delays.look_for_work()
         self._halves.look_for_work()
+        return _SECONDS_BETWEEN_ORPHAN_CHECKS
 
     def _keep_house(self) -> None:
         """Notice partitions that others have added, and apply retention to idle topics too."""
-        self._next_housekeeping = monotonic() + _SECONDS_BETWEEN_HOUSEKEEPING
         for topic, count in list(self._partition_counts.items()):
             with suppress(StoreError):  # if it is gone, the next append makes it again
                 if (found := self.store.topic(topic).num_partitions) != count:

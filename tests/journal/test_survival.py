@@ -206,7 +206,7 @@ def test_retention_keeps_the_proof_that_a_journaled_batch_was_stored(path):
         Producer(path, segment_bytes=100, retention_bytes=1).send("t", b"once").result(30)
 
     with Producer(path, journal=False, batching=False) as sibling, open_store(path) as store:
-        sibling._link.engine.transport._next_orphan_check = float("inf")
+        sibling._link.engine.transport._next_chore = float("inf")
         assert was_killed(fork(work))
         for _ in range(5):
             sibling.send("t", bytes(200)).result(30)

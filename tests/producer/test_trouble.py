@@ -131,6 +131,16 @@ def test_memory_is_bounded_in_an_outage_and_free_after_it(target, trouble, codec
     assert len(target.logs[0]) == accepted
 
 
+def test_a_stalled_sender_slows_a_caller_once_and_then_the_buffer_fills(target):
+    with connect(target, buffer_memory=8 << 20) as producer:
+        target.unstalled.clear()
+        start = time.monotonic()
+        while producer.metrics()["buffer-available-bytes"] > 1 << 20:
+            producer.send("t", bytes(16_000))
+        assert time.monotonic() - start >= 0.1
+        target.unstalled.set()
+
+
 def test_when_full_raise(target):
     with connect(target, when_full="raise", **SMALL) as producer:
         target.is_up = False
