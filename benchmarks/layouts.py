@@ -67,9 +67,7 @@ def peer_rate(values: list[bytes], wait: bool, settings: dict[str, int]) -> floa
             {
                 "bootstrap.servers": address,
                 "log_level": 0,
-                # Its fastest way: no report for a success, and a queue that never pushes back.
-                "delivery.report.only.error": not wait,
-                "queue.buffering.max.messages": 0,
+                "delivery.report.only.error": not wait,  # its fastest way
                 **settings,
             }
         )
@@ -84,7 +82,12 @@ def peer_rate(values: list[bytes], wait: bool, settings: dict[str, int]) -> floa
                 flush()
         else:
             for value in values:
-                produce("logs", value)
+                while True:
+                    try:
+                        produce("logs", value)
+                        break
+                    except BufferError:  # its way of pushing back
+                        producer.poll(0.001)
         flush()
         seconds = perf_counter() - start
         expect(stored_count(address, "logs"), len(values) + 1)

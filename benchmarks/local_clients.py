@@ -21,6 +21,7 @@ NO_JOURNAL = "Forebay, journal=False"
 LIMIT = "limit: lz4 + CRC + write of ready-made bytes"
 
 _HEADERS = [("trace", b"0123456789abcdef")]
+_KEYS = [b"user-%d" % n for n in range(1000)]
 _PACED_RATE = 10_000
 
 
@@ -56,7 +57,7 @@ class Job(NamedTuple):
 
 def time_sends(job: Job, send: Callable[..., object], flush: Callable[[], object]) -> float:
     """Return records a second."""
-    values, keys = job.values(), itertools.cycle([b"user-%d" % n for n in range(1000)])
+    values, keys = job.values(), itertools.cycle(_KEYS)
     start = time.perf_counter()
     if CASES[job.case].keyed:
         for value, key in zip(values, keys, strict=False):
@@ -168,15 +169,27 @@ def confluent_kafka(job: Job) -> float:
             "batch.size": case.batch_size,
             "compression.type": case.codec or "none",
             "log_level": 0,
-            # Its fastest way: no report for a success, and a queue that never pushes back.
-            "delivery.report.only.error": True,
-            "queue.buffering.max.messages": 0,
+            "delivery.report.only.error": True,  # its fastest way
         }
     )
     producer.list_topics("logs", timeout=30)
     producer.produce("logs", b"connect")
     producer.flush()
-    return time_sends(job, producer.produce, producer.flush)
+    produce, flush = producer.produce, producer.flush
+    values, keys = job.values(), itertools.cycle(_KEYS)
+    start = time.perf_counter()
+    for value in values:
+        while True:
+            try:
+                if case.keyed:
+                    produce("logs", value, next(keys), headers=_HEADERS)
+                else:
+                    produce("logs", value)
+                break
+            except BufferError:  # its way of pushing back
+                producer.poll(0.001)
+    flush()
+    return job.records / (time.perf_counter() - start)
 
 
 def kafka_python(job: Job) -> float:
@@ -207,7 +220,7 @@ async def aiokafka(job: Job) -> float:
         compression_type=case.codec,
     ) as producer:
         await producer.send_and_wait("logs", b"connect")
-        keys = itertools.cycle([b"user-%d" % n for n in range(1000)] if case.keyed else [None])
+        keys = itertools.cycle(_KEYS if case.keyed else [None])
         values, headers = job.values(), _HEADERS if case.keyed else None
         start = time.perf_counter()
         for value, key in zip(values, keys, strict=False):

@@ -8,6 +8,7 @@ from tests.support.kafka_fake import fake_kafka  # noqa: F401
 def pytest_configure():
     # A background job starts with Ctrl-C ignored, and the programs that we test would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # hundreds of them import the same modules
 
 
 def pytest_addoption(parser):
