@@ -120,7 +120,7 @@ def journal(arguments: Namespace, job: Job) -> None:
 
 
 def main() -> None:
-    parser = argument_parser(__doc__, records=2_000_000, runs=7)
+    parser = argument_parser(__doc__, records=2_000_000, runs=11)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
     parser.add_argument("--quick", action="store_true", help="leave out the two slow peers")

@@ -162,7 +162,7 @@ class Engine:
     def sender_ended(self) -> None:
         with self.lock:
             self.reporter.callbacks.stop()
-            self.gate.left_for_sender = None  # it would keep the journal mapped and open
+            self.gate.left_for_sender.clear()  # it would keep the journal mapped and open
             lost = self.reporter.take_unseen() if self._unattended else None
         if self._unattended:
             process.report_loss(lost)

@@ -25,7 +25,7 @@ cdef class Gate:
     cdef readonly bint ticked
     cdef long long _tick_ms, _filled_since_yield
     cdef public long long filled_since_drain
-    cdef public ProducerBatch left_for_sender
+    cdef public list left_for_sender
     cdef public bint has_shortcut
     cdef Topic _latest_topic
 

@@ -18,7 +18,8 @@ _MOST_BATCHES = 128  # between yields; the objects of many more would set off th
 # Then the sender compresses the batch itself: a signal handler that waits for that very batch may
 # have interrupted the thread that has it.
 _LONGEST_LOAN = 0.1
-_OVERDUE = 0.0004
+_MOST_LEFT_FOR_SENDER = 3  # enough to keep it busy while it waits for the GIL
+_OVERDUE = 0.0002
 LONGEST_CATCH_UP = 0.1
 
 
@@ -48,7 +49,8 @@ class Gate:
         #: Set as the records' millisecond changes, which spares the others a look at the clock.
         self.ticked = False
         self._tick_ms = 0
-        self.left_for_sender: ProducerBatch | None = None
+        #: Full batches that the sender has yet to compress.
+        self.left_for_sender: list[ProducerBatch] = []
         #: Set if no serializer, selector or check has to see each record.
         self.has_shortcut = False
         self._latest_topic: Topic | None = None
@@ -117,7 +119,7 @@ class Gate:
         """Call when a batch has filled or `ticked` is set, on a thread that can spare a moment.
 
         A thread that is busy in Python lets the sender have the GIL only every 5 ms. So it
-        compresses every batch that the sender is behind on, which frees the GIL and uses a second
+        compresses the batches that the sender is behind on, which frees the GIL and uses a second
         core. Failing that, it steps aside for each megabyte, and whenever the sender is overdue.
         """
         accumulator = self.accumulator
@@ -167,9 +169,11 @@ class Gate:
     def _should_compress(self, batch: ProducerBatch) -> bool:
         if batch.codec is None or batch.attempts or batch.completion.done:
             return False
-        earlier = self.left_for_sender
-        if earlier is None or earlier.compressed is not None or earlier.completion.done:
-            self.left_for_sender = batch
+        left = self.left_for_sender
+        while left and (left[0].compressed is not None or left[0].finished):
+            del left[0]
+        if len(left) < _MOST_LEFT_FOR_SENDER:
+            left.append(batch)
             return False
         # Compressed copies are charged too, and must not crowd records out during an outage.
         budget = self.accumulator.budget
