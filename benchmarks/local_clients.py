@@ -20,7 +20,7 @@ OURS = "Forebay (local write)"
 NO_JOURNAL = "Forebay, journal=False"
 LIMIT = "limit: lz4 + CRC + write of ready-made bytes"
 
-_HEADERS = [("trace", b"0123456789abcdef")]
+_HEADERS: list[Any] = [("trace", b"0123456789abcdef")]
 _KEYS = [b"user-%d" % n for n in range(1000)]
 _PACED_RATE = 10_000
 

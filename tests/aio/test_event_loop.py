@@ -260,6 +260,7 @@ async def test_a_cancellation_does_not_replace_the_users_exception(tmp_path):
     assert (await delivery).offset == 0
 
 
+@pytest.mark.slow
 async def test_waiting_sends_share_one_max_block_ms(frozen):
     async def refused():
         with pytest.raises(BufferFullError):

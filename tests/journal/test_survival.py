@@ -100,6 +100,7 @@ def test_a_parents_journal_is_an_orphan_even_while_its_child_lives(path):
     assert stored(path) == [b"x"]
 
 
+@pytest.mark.slow
 def test_readers_and_verify_say_so_and_repair_finishes_it(path, caplog):
     leave_in_journal(path, b"a", b"b")
     assert stored(path) == []

@@ -52,6 +52,7 @@ def test_delayed_lines_wait_for_a_release(target, path, store, clock):
         eventually(lambda: values(store) == [b"overdue", b"meanwhile"])
 
 
+@pytest.mark.slow
 def test_half_messages_are_listed_and_settled(target, path, store, new_producer):
     kept, dropped = forebay("produce", target, "t", "--half", stdin=b"a\nb\x1b\n")[0].split()
     listed = forebay("transactions", path)[0]
@@ -66,6 +67,7 @@ def test_half_messages_are_listed_and_settled(target, path, store, new_producer)
     assert values(store) == [b"a", b"held"]
 
 
+@pytest.mark.slow
 def test_a_group_resumes_and_a_failing_command_rejects(new_producer, path, store):
     with new_producer() as producer:
         for value in ("first", "bad", "good"):
@@ -79,12 +81,14 @@ def test_a_group_resumes_and_a_failing_command_rejects(new_producer, path, store
 
 
 @pytest.mark.parametrize("command", [" ", "grep 'unclosed"])
+@pytest.mark.slow
 def test_a_command_that_is_none_uses_up_no_record(store, path, command):
     fill(store, 1)
     _, errors = forebay("consume", path, "t", "--group", "g", "--exec", command, status=2)
     assert "--exec" in errors and not (path / "readers").exists()
 
 
+@pytest.mark.slow
 def test_following_releases_outlasts_trouble(store, path, clock):
     park(store, b"v", 1000)
     state = path / "delayed" / "state"

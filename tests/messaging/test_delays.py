@@ -98,6 +98,7 @@ def test_a_message_from_a_clock_that_was_ahead_holds_up_no_other(store, clock):
     assert store.release_due() == 1
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_backlog(new_producer, store, clock, monkeypatch):
     monkeypatch.setattr(timer, "_STEP_BYTES", 1 << 19)
     with new_producer() as producer:

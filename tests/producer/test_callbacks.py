@@ -99,11 +99,11 @@ def test_a_flush_that_interrupts_a_send_while_it_compresses_does_not_hang(target
     assert target.submitted.wait(30)
     sys.setprofile(interrupt)
     try:
-        for _ in range(3):
+        for _ in range(8):
             producer.send("t", bytes(20_000))
     finally:
         sys.setprofile(None)
         target.unstalled.set()
     producer.close()
     assert flushed
-    assert target.logs[0][2:] == [bytes(20_000)] * 3
+    assert target.logs[0][2:] == [bytes(20_000)] * 8

@@ -53,6 +53,7 @@ def test_a_collected_producer_drains_and_closes(target):
 
 
 @pytest.mark.parametrize("where", ["time.sleep(60)", "producer.flush()", "producer.close()"])
+@pytest.mark.slow
 def test_one_ctrl_c_ends_a_program_whose_target_is_stalled(where):
     program = f"""
         signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -72,6 +73,7 @@ def test_one_ctrl_c_ends_a_program_whose_target_is_stalled(where):
 
 
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.slow
 def test_a_signal_at_any_point_leaves_a_sound_log(tmp_path, seed):
     program = """
         signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -150,6 +152,7 @@ def test_forks_under_load(tmp_path):
 
 
 @pytest.mark.parametrize("method", ["fork", "forkserver", "spawn"])
+@pytest.mark.slow
 def test_a_multiprocessing_worker_drains_when_it_ends(tmp_path, method):
     (tmp_path / "program.py").write_text(
         "import multiprocessing\n"

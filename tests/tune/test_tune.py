@@ -129,6 +129,7 @@ def test_the_plot_shows_each_codec_and_the_recommendation(forecasts):
     assert lines["recommended"][0] in lines["lz4"] and len(lines["none"]) > 5
 
 
+@pytest.mark.slow
 def test_the_command_prints_a_setting_that_can_be_pasted_and_draws(log, tmp_path):
     packed = tmp_path / "odd\x1b[2J.gz"
     packed.write_bytes(gzip.compress(log.read_bytes().replace(b"\n", b"\r\n")))
