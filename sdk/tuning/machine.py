@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from queue import SimpleQueue
-from time import perf_counter, thread_time
+from time import perf_counter, sleep, thread_time
 from timeit import repeat
 
 from attrs import frozen
@@ -17,6 +17,7 @@ from ..producer import Producer
 _LINGER_MS = 5  # long enough for the processor to go idle, as it will between real batches
 _LARGE = 128 << 10
 _SENDS = 500
+_ROOM_FOR_ONE = 72  # a header and one record of one byte, with a little to spare
 
 
 @frozen
@@ -30,6 +31,8 @@ class Machine:
     per_byte_written: float
     #: By codec: the cost of a call, and of each byte.
     compression: Mapping[str, tuple[float, float]]
+    #: How much of `turn` a batch that fills is spared: no timer has to wake an idle sender for it.
+    spared_when_full: float = 0.0
 
     def work(self, codec: str, raw_size: int, written_size: int) -> float:
         per_call, per_byte = self.compression.get(codec, (0, 0))
@@ -47,9 +50,12 @@ def measure_machine(lines: Sequence[bytes], codecs: Sequence[str]) -> Machine:
         large = [_beyond_linger(producer, bytes(_LARGE)) for _ in range(7)]
         sends = min(_SENDS, 1 + _LARGE // (len(typical) + 1))
         send = _least_time(partial(producer.send, "probe", typical), sends)
+        with Producer(directory, linger_ms=1000, batch_size=_ROOM_FOR_ONE) as filling:
+            full = [_when_full(filling) for _ in range(31)]
     compression = {name: _time_codec(name, lines) for name in codecs if name != "none"}
     per_byte = max(min(large) - min(small), 0) / _LARGE  # a difference of medians is mostly noise
-    return Machine(send, max(statistics.median(small), 0), per_byte, compression)
+    turn = max(statistics.median(small), 0)
+    return Machine(send, turn, per_byte, compression, max(turn - statistics.median(full), 0))
 
 
 def _beyond_linger(producer: Producer, value: bytes) -> float:
@@ -57,6 +63,17 @@ def _beyond_linger(producer: Producer, value: bytes) -> float:
     sent = perf_counter()
     producer.send("probe", value).add_done_callback(lambda _: arrivals.put(perf_counter()))
     return arrivals.get() - sent - _LINGER_MS / 1000
+
+
+def _when_full(producer: Producer) -> float:
+    """From the send that finds a small batch full to that batch's report."""
+    producer.flush()
+    arrivals: SimpleQueue[float] = SimpleQueue()
+    producer.send("probe", b"x").add_done_callback(lambda _: arrivals.put(perf_counter()))
+    sleep(0.001)
+    sent = perf_counter()
+    producer.send("probe", b"x")
+    return arrivals.get() - sent
 
 
 def _time_codec(name: str, lines: Sequence[bytes]) -> tuple[float, float]:

@@ -19,7 +19,7 @@ from ..accumulator.accumulator import Accumulator
 from ..accumulator.batch import ProducerBatch
 from ..accumulator.dispatcher import Dispatcher
 from ..accumulator.draft import new_draft
-from ..accumulator.tally import FULL
+from ..accumulator.tally import FULL, LINGER
 from ..config.producer import Config
 from ..receipt import Ack
 from ..routing.queue import Queue
@@ -132,6 +132,7 @@ class _Run:
         self._raw_bytes = self.written_bytes = 0
         self.overflowed = False
         self.latencies: list[float] = []
+        self._lingered = 0
         self.busy = 0.0
 
     def feed(self, lines: Sequence[bytes], traffic: Traffic) -> None:
@@ -188,6 +189,9 @@ class _Run:
             )
             self.busy += work
             self._sender_free_at = done = now + work + self._machine.turn / 2
+            if self.accumulator.tally.closed[LINGER] == self._lingered:
+                done -= self._machine.spared_when_full
+            self._lingered = self.accumulator.tally.closed[LINGER]
             for batch in batches:
                 self.latencies += [done - self._sent.popleft() for _ in range(batch.record_count)]
             self._dispatcher.delivered(Delivered(batches, _DELIVERED), done)
