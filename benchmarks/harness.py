@@ -6,6 +6,9 @@ import random
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
+
+Figures = dict[str, float]
 
 
 def argument_parser(
@@ -45,6 +48,18 @@ def interleaved_medians(
         for name, run in contenders.items():
             results[name].append(run())
     return {name: statistics.median(values) for name, values in results.items()}
+
+
+def medians(measure: Callable[[Any], Figures], runs: Mapping[Any, int]) -> dict[Any, Figures]:
+    """The contenders take turns, each for its number of runs."""
+    results: dict[Any, list[Figures]] = {name: [] for name in runs}
+    for turn in range(max(runs.values())):
+        for name in (name for name in runs if turn < runs[name]):
+            results[name].append(measure(name))
+    return {
+        name: {key: statistics.median(run[key] for run in found) for key in found[0]}
+        for name, found in results.items()
+    }
 
 
 def percentile(values: Sequence[float], share: float) -> float:

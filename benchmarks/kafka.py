@@ -10,23 +10,20 @@ import os
 import re
 import resource
 import socket
-import statistics
 import subprocess
 import sys
 import tempfile
 from argparse import Namespace
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from tests.support import maven
 from tests.support.kafka import KafkaCluster, java
 
-from .harness import argument_parser, print_table, sample_lines
+from .harness import Figures, argument_parser, medians, print_table, sample_lines
 from .kafka_clients import CLIENTS, DOTTED, PACED_RATE, Job
 from .mock_broker import mock_broker, stored_count
-
-Figures = dict[str, float]
 
 JAVA = "Java (ProducerPerformance)"
 PARTS = ("broker", "latency", "spool", "mock")
@@ -127,18 +124,6 @@ def _run_java(job: Job) -> Figures:
     rate, p50, p99 = map(float, re.findall(summary, output)[-1])
     figures = {"seconds": job.records / rate, "cpu": cpu / 2, "sent": sent}
     return figures | {"p50": p50 / 1000, "p99": p99 / 1000}
-
-
-def medians(measure: Callable[[Any], Figures], runs: Mapping[Any, int]) -> dict[Any, Figures]:
-    """The contenders take turns, each for its number of runs."""
-    results: dict[Any, list[Figures]] = {name: [] for name in runs}
-    for turn in range(max(runs.values())):
-        for name in (name for name in runs if turn < runs[name]):
-            results[name].append(measure(name))
-    return {
-        name: {key: statistics.median(run[key] for run in found) for key in found[0]}
-        for name, found in results.items()
-    }
 
 
 def _runs(bench: Bench, names: Iterable[str]) -> dict[str, int]:

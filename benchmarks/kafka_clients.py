@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .harness import percentile, repeated, sample_lines
+from .harness import peak_mib, percentile, repeated, sample_lines
 
 BATCH_SIZE = 256 << 10
 LINGER_MS = 5
@@ -195,13 +195,7 @@ def main() -> None:
     if job.paced:
         warm = watch.latencies[len(watch.latencies) // 10 :]
         watch.result |= {"p50": percentile(warm, 0.5), "p99": percentile(warm, 0.99)}
-    print(json.dumps(watch.result | {"peak_mib": _peak_mib()}))
-
-
-def _peak_mib() -> float:
-    """Not getrusage, which also counts the parent's memory from before the exec."""
-    status = Path("/proc/self/status").read_text()
-    return int(status.partition("VmHWM:")[2].split()[0]) / 1024
+    print(json.dumps(watch.result | {"peak_mib": peak_mib()}))
 
 
 if __name__ == "__main__":

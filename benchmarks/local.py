@@ -9,14 +9,11 @@ import statistics
 import subprocess
 import sys
 from argparse import Namespace
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Mapping
 
-from .harness import argument_parser, print_table
+from .harness import Figures, argument_parser, medians, print_table
 from .local_clients import CASES, LIMIT, NO_JOURNAL, OURS, Job
 from .mock_broker import mock_broker, stored_count
-
-Figures = dict[str, float]
 
 PARTS = ("throughput", "latency", "scale", "journal")
 _SLOW_PEERS = {"aiokafka": 0.03, "kafka-python": 0.015}  # the share of the records that they get
@@ -40,16 +37,9 @@ def _in_a_process(job: Job) -> Figures:
     return figures
 
 
-def medians(contenders: Mapping[str, Callable[[], Figures]], runs: int) -> dict[str, Figures]:
-    results: dict[str, list[Figures]] = {name: [] for name in contenders}
-    for turn in range(runs):
-        for name, measure in contenders.items():
-            if name not in _SLOW_PEERS or turn < 3:
-                results[name].append(measure())
-    return {
-        name: {key: statistics.median(run[key] for run in found) for key in found[0]}
-        for name, found in results.items()
-    }
+def take_turns(jobs: Mapping[str, Job], runs: int) -> dict[str, Figures]:
+    counts = {name: min(runs, 3) if name in _SLOW_PEERS else runs for name in jobs}
+    return medians(lambda name: run(jobs[name]), counts)
 
 
 def throughput(arguments: Namespace, job: Job) -> None:
@@ -64,7 +54,7 @@ def throughput(arguments: Namespace, job: Job) -> None:
             )
             for name in names
         }
-        results = medians({name: partial(run, jobs[name]) for name in names}, arguments.runs)
+        results = take_turns(jobs, arguments.runs)
         ours = results[OURS]["rate"]
         for name, figures in results.items():
             ratio = ours / figures["rate"]
@@ -78,9 +68,7 @@ def throughput(arguments: Namespace, job: Job) -> None:
 def latency(arguments: Namespace, job: Job) -> None:
     job = job._replace(records=_PACED_RECORDS)
     contenders = {
-        f"{CASES[case].title}; the application {how}": partial(
-            run, job._replace(case=case, pace=pace)
-        )
+        f"{CASES[case].title}; the application {how}": job._replace(case=case, pace=pace)
         for case in ("defaults", "lz4")
         for pace, how in (
             ("sleep", "is idle between sends"),
@@ -90,14 +78,14 @@ def latency(arguments: Namespace, job: Job) -> None:
     }
     rows = [
         [name, f"{figures['p50'] * 1000:.1f}", f"{figures['p99'] * 1000:.1f}"]
-        for name, figures in medians(contenders, 3).items()
+        for name, figures in take_turns(contenders, 3).items()
     ]
     print_table(["10,000 records/s, linger 5: send() to done", "p50, ms", "p99, ms"], rows)
 
 
 def scale(arguments: Namespace, job: Job) -> None:
     counts = (job.records, 10 * job.records)
-    results = medians({f"{n:,}": partial(run, job._replace(records=n)) for n in counts}, 3)
+    results = take_turns({f"{n:,}": job._replace(records=n) for n in counts}, 3)
     rows = [[n, f"{f['rate']:,.0f}", f"{f['peak_mib']:.1f}"] for n, f in results.items()]
     print_table([f"Records ({CASES[job.case].title})", "records/s", "peak memory, MiB"], rows)
 
