@@ -173,7 +173,7 @@ class LogHandler(logging.Handler):
                 if admission.admit_or_drop(link.engine, draft) is None:
                     return "buffer_memory was full"
             elif gate.accumulator.just_filled is not None:
-                gate.help_sender()
+                gate.assistant.help(may_wait=False)
             return None
         finally:
             thread.is_sending = False

@@ -15,7 +15,7 @@ from ..runtime.mutex import Mutex
 from ..runtime.waiting import Wait, Wake, deadline_after
 from ..transport.base import Transport
 from . import process
-from .gate import LONGEST_CATCH_UP, Gate
+from .gate import Gate
 from .sender import Sender
 
 _log = logging.getLogger("forebay")
@@ -24,8 +24,6 @@ _log = logging.getLogger("forebay")
 _GRACE_WHEN_DRAINED = 1.0
 _GRACE_WHEN_STALLED = 0.05
 _LONGEST_GRACE = 30.0
-
-_MOST_AHEAD = 2 << 20
 
 
 class Engine:
@@ -42,14 +40,7 @@ class Engine:
         self.expiry = Expiry(
             accumulator, self.dispatcher, self.parking, self.routes, config.delivery_timeout
         )
-        self.gate = Gate(accumulator, self.parking, self.clock, transport.wake)
-        sees_records = config.key_serializer, config.value_serializer, config.selector
-        self.gate.has_shortcut = (
-            sees_records == (None,) * 3 and not transport.limits.checks_messages
-        )
-        may_block = config.when_full == "block" and config.max_block_ms >= 1000 * LONGEST_CATCH_UP
-        if may_block and not config.store.fsync:  # syncs are slow, and gain from large drains
-            self.gate.most_ahead = max(_MOST_AHEAD, 4 * accumulator.batch_size)
+        self.gate = Gate(accumulator, self.parking, config, self.clock, transport.wake)
         self.sender = Sender(self)
         self._failure: BaseException | None = None
         #: Nobody is waiting in close(), so the sender must report what was lost.
@@ -162,7 +153,7 @@ class Engine:
     def sender_ended(self) -> None:
         with self.lock:
             self.reporter.callbacks.stop()
-            self.gate.left_for_sender.clear()  # it would keep the journal mapped and open
+            self.gate.assistant.forget_batches()
             lost = self.reporter.take_unseen() if self._unattended else None
         if self._unattended:
             process.report_loss(lost)

@@ -55,8 +55,7 @@ class Turn:
             topics = self._routes_to_ask(now)
             due = min(accumulator.due, accumulator.oldest + self._timeout, self._routes.due)
             gate.sender_due = due
-            gate.sender_wanted_at = now if shipments else due
-            gate.filled_since_drain = 0
+            gate.assistant.note_drain(now if shipments else due)
             wanting_quiet = len(self.wanting_quiet)
         finally:
             gate.lock.release()

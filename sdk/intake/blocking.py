@@ -47,8 +47,8 @@ class Intake:
         delivery = gate.try_offer(draft)
         if delivery is None:
             return self._send_slowly(draft)
-        if gate.ticked or gate.accumulator.just_filled is not None:
-            gate.help_sender(True)
+        if gate.assistant.ticked or gate.accumulator.just_filled is not None:
+            gate.assistant.help(True)
         return delivery
 
     def _attach(self, drafter: Drafter, gate: Gate) -> None:

@@ -21,16 +21,15 @@ from ..routing.queue import Queue
 from ..runtime.aside import log_aside
 from ..runtime.bell import Bell
 from .base import Delivered, Event, Failed, Limits, Routed, RouteFailed, Shipment, Transport
-from .deferred.chore import Chore
 from .deferred.delays import Delays
 from .deferred.halves import Halves
+from .deferred.lookout import Lookout
 from .sealing import seal_all
 
 if TYPE_CHECKING:
     from ..engine.engine import Engine
 
 _BROKER = "local"
-_SECONDS_BETWEEN_ORPHAN_CHECKS = 2.0
 _SECONDS_BETWEEN_HOUSEKEEPING = 30.0
 # So that even a producer that closes at once does what has fallen due.
 _PATIENCE_FOR_RELEASES = 0.5
@@ -55,12 +54,10 @@ class LocalTransport(Transport):
         self._bell = Bell()
         self._reporter: Reporter | None = None
         self._partition_counts: dict[str, int] = {}
-        self._orphan_trouble: StoreError | None = None
         self._delays = Delays(self.store)
         self._halves = Halves(self.store, config)
-        self._lookout = Chore("forebay-lookout", "look for dead writers", self._finish_orphans)
-        self._closing = False
-        self._next_chore = monotonic() + self._finish_orphans()
+        self._lookout = Lookout(self.store, self._delays, self._halves)
+        self._next_chore = monotonic() + self._lookout.look()
 
     def attach(self, engine: "Engine") -> None:
         self._reporter = engine.reporter
@@ -97,12 +94,10 @@ class LocalTransport(Transport):
             self._announce_route(topic, found.num_partitions)
 
     def submit(self, shipments: Sequence[Shipment]) -> None:
-        if self._orphan_trouble is not None and self._orphan_trouble.retriable:
-            self._finish_orphans()
-            if self._orphan_trouble is not None and self._orphan_trouble.retriable:
-                for shipment in shipments:  # older records must go first
-                    self._fail(shipment, self._orphan_trouble)
-                return
+        if self._lookout.trouble is not None and (obstacle := self._lookout.obstacle()):
+            for shipment in shipments:
+                self._fail(shipment, obstacle)
+            return
         entries = seal_all(shipments, self.journal)
         for number, result in enumerate(self.store._append_many(entries)):
             topic, _, batches = shipments[number]
@@ -115,10 +110,13 @@ class LocalTransport(Transport):
                 self._events.append(Delivered(batches, Ack(result)))
 
     def poll(self, timeout: float | None) -> Sequence[Event]:
-        if monotonic() >= self._next_chore:
-            self._do_chores()
-        if not self._events:
-            longest = max(0.0, self._next_chore - monotonic())
+        longest = self._next_chore - monotonic()
+        if longest <= 0:
+            self._next_chore = monotonic() + _SECONDS_BETWEEN_HOUSEKEEPING
+            if self._lookout.chore.started:
+                self._keep_house()
+            self._lookout.chore.start()  # this late, so that a short-lived producer is spared it
+        elif not self._events:
             if self._reporter is not None and self._reporter.caller_hovered:
                 self._reporter.caller_hovered = False
                 self._bell.hover()  # whoever waits for each record is about to send the next
@@ -130,10 +128,9 @@ class LocalTransport(Transport):
         self._bell.ring()
 
     def close(self) -> None:
-        self._closing = True
         try:
-            self._lookout.stop(_PATIENCE_FOR_RELEASES)
-            self._lookout.join()
+            self._lookout.chore.stop(_PATIENCE_FOR_RELEASES)
+            self._lookout.chore.join()
             if self.journal is not None:
                 self.journal.close()
             self._delays.chore.stop(_PATIENCE_FOR_RELEASES)
@@ -155,30 +152,6 @@ class LocalTransport(Transport):
     def _announce_route(self, topic: str, count: int) -> None:
         self._partition_counts[topic] = count
         self._events.append(Routed(topic, [Queue(number, _BROKER) for number in range(count)]))
-
-    def _do_chores(self) -> None:
-        # A thread of its own, because each look would cost a busy sender several waits for the GIL.
-        # It starts late, so that a short-lived producer does not pay for it.
-        if self._lookout.started:
-            self._keep_house()
-        self._lookout.start()
-        self._next_chore = monotonic() + _SECONDS_BETWEEN_HOUSEKEEPING
-
-    def _finish_orphans(self) -> float:
-        """Return the seconds until the next look."""
-        if self._closing:
-            return 0
-        try:
-            if count := self.store.finish_journals():
-                log_aside(logging.INFO, "stored %d records from a dead writer's journal", count)
-            self._orphan_trouble = None
-        except StoreError as error:
-            if str(error) != str(self._orphan_trouble):
-                log_aside(logging.WARNING, "cannot finish a dead writer's journal yet: %s", error)
-            self._orphan_trouble = error
-        self._delays.look_for_work()
-        self._halves.look_for_work()
-        return _SECONDS_BETWEEN_ORPHAN_CHECKS
 
     def _keep_house(self) -> None:
         """Notice partitions that others have added, and apply retention to idle topics too."""

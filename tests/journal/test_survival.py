@@ -74,7 +74,7 @@ def test_orphans_are_stored_ahead_of_the_next_writers_records(path):
 
 
 def test_a_live_writer_finishes_a_dead_siblings_journal_but_not_a_live_ones(path, monkeypatch):
-    monkeypatch.setattr("sdk.transport.local._SECONDS_BETWEEN_ORPHAN_CHECKS", 0.02)
+    monkeypatch.setattr("sdk.transport.deferred.lookout._SECONDS_BETWEEN_LOOKS", 0.02)
     with Producer(path, **NEVER) as producer:
         producer.send("t", b"alive")
         leave_in_journal(path, b"dead")

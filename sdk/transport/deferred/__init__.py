@@ -1,1 +1,1 @@
-"""A local target's delayed and transactional messages. No thread runs until there are any."""
+"""What a local target does beside appending: delays, transactions and other writers' leavings."""

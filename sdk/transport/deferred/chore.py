@@ -15,9 +15,12 @@ _PAUSE_AFTER_TROUBLE = 1.0
 
 
 class Chore:
-    """`job` returns the seconds until it wants to run again. It runs once more after `stop`."""
+    """`job` returns the seconds until it wants to run again. `last_run` comes after `stop`."""
 
-    def __init__(self, name: str, purpose: str, job: Callable[[], float]) -> None:
+    def __init__(
+        self, name: str, purpose: str, job: Callable[[], float], last_run: bool = True
+    ) -> None:
+        self._last_run = last_run
         self._purpose = purpose
         self._job = job
         self._thread = threading.Thread(target=self._run, name=name, daemon=True)
@@ -52,7 +55,8 @@ class Chore:
         while self._deadline == inf:
             self._nudge.wait(self._try())
             self._nudge.clear()
-        self._try()
+        if self._last_run:
+            self._try()
 
     def _try(self) -> float:
         try:
