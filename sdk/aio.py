@@ -1,6 +1,6 @@
-"""The async facade, for asyncio and trio. send() itself is in async_intake.py.
+"""The async facade, for asyncio and trio. send() itself is in intake/awaitable.py.
 
-Waits run on the event loop (awaiting.py). Only what may block, such as opening, takes a thread.
+Waits run on the event loop. Only what may block, such as opening, takes a thread.
 """
 
 import os
@@ -17,7 +17,9 @@ import anyio
 from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
 from anyio.to_thread import run_sync
 
+from .accumulator.budget import Budget
 from .accumulator.draft import Draft
+from .accumulator.tally import Tally
 from .config.build import build_config, options_from_dotted
 from .delivery import Delivery
 from .engine import process
@@ -26,6 +28,7 @@ from .engine.link import Link
 from .errors import ProducerClosedError, UndeliveredError
 from .intake.awaitable import NOT_STARTED, AsyncIntake
 from .intake.drafter import Headers
+from .readings import Readings
 from .routing.queue import Selector
 from .runtime.awaiting import wait_on
 from .runtime.waiting import deadline_after
@@ -34,6 +37,7 @@ from .transport.targets import Target, transport_opener
 
 # How long a cancelled `async with` still waits for its records. The sender then goes on alone.
 _PATIENCE_WHEN_CANCELLED = 0.5
+_PATIENCE_FOR_FIGURES = 0.02
 _ROOM_FOR_A_DEFERRAL = 1024  # a delayed record is stored with more headers than it was given
 
 
@@ -49,6 +53,8 @@ class AsyncProducer(AsyncIntake):
         self._config = build_config(options)
         transport_opener(target, self._config)  # a wrong target raises here, as a wrong option does
         self._link: Link | None = None
+        self._spool_readings: Readings | None = None
+        self._loop_thread: int | None = None
         self._closed = False
         self._opening = threading.Lock()
         #: While a send is waiting, later ones wait for this, so that they cannot overtake it.
@@ -66,6 +72,7 @@ class AsyncProducer(AsyncIntake):
     async def start(self) -> None:
         """Open the target. Starting twice is harmless."""
         await checkpoint()
+        self._loop_thread = threading.get_ident()
         if self._link is None and not self._closed:
             await run_sync(self._open)
         if self._closed:
@@ -124,8 +131,20 @@ class AsyncProducer(AsyncIntake):
         self._started_link().check_topic(topic)
 
     def metrics(self) -> dict[str, float]:
-        """Totals and averages since the producer opened, under Kafka's names."""
-        return self._started_link().live_engine().metrics()
+        """Totals and averages since the producer opened, under Kafka's names.
+
+        A spool's figures come from its files. If those are slow, the loop gets the last ones read.
+        """
+        engine = self._started_link().engine
+        if self._spool_readings and threading.get_ident() == self._loop_thread:
+            of_target = self._spool_readings.take(_PATIENCE_FOR_FIGURES)
+        else:
+            of_target = engine.transport.metrics()
+        if engine.was_open_at_fork:  # the counts are the parent's, and opening anew would block
+            zeros = Tally().report(Budget(self._config.buffer_memory))
+            return zeros | (of_target if self._spool_readings else dict.fromkeys(of_target, 0))
+        with engine.lock:
+            return engine.accumulator.tally.report(engine.accumulator.budget) | of_target
 
     async def __aenter__(self) -> Self:
         await self.start()
@@ -157,6 +176,8 @@ class AsyncProducer(AsyncIntake):
             link = Link(self._target, self._config)
             weakref.finalize(self, link.close_unattended).atexit = False
             self._attach(link.drafter, link.engine.gate, link.engine.transport.journal)
+            if self._config.kafka.spool is not None:
+                self._spool_readings = Readings(lambda: link.engine.transport.metrics())
             self._link = link
         if self._closed:
             link.close_unattended()
