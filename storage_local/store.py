@@ -1,12 +1,10 @@
-"""Open a store and manage its topics. Reading is in reader.py, and appending in writer.py."""
+"""Open a store and manage its topics. reader.py reads, writer.py appends and health.py repairs."""
 
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Self
-
-from attrs import evolve
 
 from .directory import layout_class, make_directories
 from .errors import (
@@ -17,20 +15,17 @@ from .errors import (
 )
 from .fs import FileSystem
 from .journal import recovery
-from .journal.format import DIRECTORY as JOURNALS
 from .layout import Finding, Report
 from .reader import typed_errors
-from .segment import set_aside
 from .topics import (
     Topic,
     check_topic_name,
-    new_id,
     new_topic,
     with_settings,
 )
 from .writer import StoreWriter
 
-if TYPE_CHECKING:  # messaging/ is imported on first use, since most programs never need it
+if TYPE_CHECKING:  # messaging/ and health.py are imported on first use: few programs need them
     from .messaging.named_reader import Reader
 
 
@@ -121,23 +116,10 @@ class Store(StoreWriter):
             return self._save(wanted, None)
 
     def ensure_topic(
-        self,
-        name: str,
-        num_partitions: int | None = None,
-        segment_bytes: int | None = None,
-        segment_ms: int | None = None,
-        retention_bytes: int | None = None,
-        retention_ms: int | None = None,
+        self, name: str, num_partitions: int | None = None, **settings: int | None
     ) -> Topic:
         """Create a topic unless it exists, in which case it keeps its own settings."""
-        wanted = new_topic(
-            name,
-            num_partitions=num_partitions,
-            segment_bytes=segment_bytes,
-            segment_ms=segment_ms,
-            retention_bytes=retention_bytes,
-            retention_ms=retention_ms,
-        )
+        wanted = new_topic(name, num_partitions=num_partitions, **settings)
         with self._locked():
             return self._find(name) or self._save(wanted, None)
 
@@ -169,22 +151,20 @@ class Store(StoreWriter):
                 self._catalog.begin_deletion(name)
             self._finish_deletion(name)
 
-    def apply_retention(self, now_ms: int | None = None) -> int:
+    def apply_retention(self, *, now_ms: int | None = None) -> int:
         """Delete the segments that topics' limits no longer cover, and return how many."""
         if all(topic.retention_ms == topic.retention_bytes == -1 for topic in self.topics()):
             return 0
         with self._locked():
             now_ms = time.time_ns() // 1_000_000 if now_ms is None else now_ms
-            return self._layout.apply_retention(self.topics(), now_ms)
+            return self._retain(self.topics(), now_ms)
 
     @typed_errors
     def verify(self) -> Report:
         """Check every batch, record and index. Takes no lock and changes nothing."""
-        report = self._verify()
-        if report.findings:  # a live writer's half-made change does not show twice
-            first, report = set(report.findings), self._verify()
-            report.findings = [finding for finding in report.findings if finding in first]
-        return report
+        from .health import verify
+
+        return verify(self)
 
     def repair(self) -> list[Finding]:
         """Move damaged bytes to `damaged/`, keep every sound batch, and rebuild the indexes.
@@ -192,64 +172,11 @@ class Store(StoreWriter):
         Offsets do not change: an empty batch stands in for the records that were lost. Dead
         producers' journals are finished too.
         """
-        from .messaging.upkeep import repair_notes
+        from .health import repair
 
-        with self._locked():
-            self._announce_change()
-            for name in self._catalog.names(".gone"):
-                self._finish_deletion(name)
-            mended = [self._reset_settings(*item) for item in self._damaged_settings().items()]
-            for topic, count, finding in list(self._hidden_partitions(self.topics())):
-                self._save(evolve(topic, num_partitions=count), topic)
-                mended.append(evolve(finding, remedy=f"the topic now has {count} partitions"))
-            mended += self._layout.repair(self.topics()) + repair_notes(self)
-            waiting = self._journal_findings()
-            self.finish_journals()
-            return mended + [evolve(each, remedy="stored them") for each in waiting]
+        return repair(self)
 
-    def _verify(self) -> Report:
-        from .messaging.upkeep import check_notes
-
-        self._check_open()
-        damaged = self._damaged_settings()
-        report = Report([Finding(e.path, e.position, e.reason) for e in damaged.values()])
-        topics = self._topics_but(damaged)
-        report.findings += [finding for _, _, finding in self._hidden_partitions(topics)]
-        self._live_layout.verify(topics, report)
-        report.findings += check_notes(self)
-        with suppress(DamageError):  # which is among the findings already
-            report.findings += self._journal_findings()
-        return report
-
-    def _hidden_partitions(self, topics: list[Topic]) -> Iterator[tuple[Topic, int, Finding]]:
-        """Settings that are older than the log, as after power loss, hide records from readers."""
-        counts = self._live_layout.discover()
-        for topic in topics:
-            beyond = range(topic.num_partitions, counts.get(topic.name, 0))
-            if last := next((n for n in reversed(beyond) if self._layout.size(topic, n)), 0):
-                problem = f"partition {last} has records, but the settings leave it out"
-                yield topic, last + 1, Finding(self._catalog.path(topic.name), 0, problem)
-
-    def _journal_findings(self) -> list[Finding]:
-        path = os.path.join(self._site.root, JOURNALS)
-        return [
-            Finding(path, 0, f"{count} records of {topic}-{number} wait in a dead writer's journal")
-            for (topic, number), count in self.waiting_in_journals().items()
-        ]
-
-    def _damaged_settings(self) -> dict[str, DamageError]:
-        damaged = {}
-        for name in self._catalog.names():
-            try:
-                self._catalog.load(name)
-            except DamageError as error:
-                damaged[name] = error
-        return damaged
-
-    def _reset_settings(self, name: str, damage: DamageError) -> Finding:
-        fs = self._site.fs
-        copy = set_aside(fs, self._site.root, damage.path, 0, fs.size(damage.path) or 0)
-        count = self._layout.discover().get(name, 1)
-        self._catalog.save(Topic(name, count, id=new_id(), imported=True))
-        remedy = f"reset to the defaults, which keep everything; the old file is {copy}"
-        return Finding(damage.path, damage.position, damage.reason, remedy)
+    def _retain(self, topics: Sequence[Topic], now_ms: int) -> int:
+        """Apply the limits of these topics, which need not be their stored ones."""
+        with self._locked(), recovery.one_survey():
+            return self._layout.apply_retention(topics, now_ms)

@@ -7,20 +7,27 @@ sequence. So recovery keeps no state, and can be killed and run again at any poi
 import fcntl
 import mmap
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache
 from itertools import groupby
 from typing import TYPE_CHECKING
 
 from ..errors import CodecError, StoreError, UnknownTopicError
 from ..records.codecs import codec_for_id
 from ..records.decoder import decode_records
-from ..records.header import HEADER_SIZE, write_header
+from ..records.header import HEADER_SIZE, read_header, write_header
 from .format import DIRECTORY, Entry, find_entries, id_in, stamp
 
 if TYPE_CHECKING:
     from ..reader import StoreReader
     from ..store import Store
+
+#: A topic and a partition.
+_Place = tuple[str, int]
+#: The base timestamp of each of a partition's journaled batches, by its stamp.
+_Stamps = dict[tuple[int, int, int], int]
 
 
 def finish_orphans(store: "Store") -> int:
@@ -29,7 +36,7 @@ def finish_orphans(store: "Store") -> int:
     A partition that fails holds up no other. Its error is raised last, and its journals stay.
     """
     finished = 0
-    stuck: dict[tuple[str, int], StoreError] = {}
+    stuck: dict[_Place, StoreError] = {}
     for path, journal_id in _journals(store):
         with _opened(path) as fd:
             if fd is None or not _is_orphan(fd):
@@ -50,9 +57,9 @@ def finish_orphans(store: "Store") -> int:
     return finished
 
 
-def count_waiting(store: "StoreReader") -> dict[tuple[str, int], int]:
+def count_waiting(store: "StoreReader") -> dict[_Place, int]:
     """By topic and partition, the records that only dead writers' journals have."""
-    waiting: dict[tuple[str, int], int] = {}
+    waiting: dict[_Place, int] = {}
     for path, journal_id in _journals(store):
         with _opened(path) as fd:
             if fd is not None and _is_orphan(fd):
@@ -64,47 +71,78 @@ def count_waiting(store: "StoreReader") -> dict[tuple[str, int], int]:
 
 def first_offset_needed(store: "StoreReader", topic: str, partition: int) -> int | None:
     """A retention hold. While a journal has a batch, the log must keep the proof of storing it."""
-    offsets: list[int] = []
+    stamps = _surveyor.get()(store).get((topic, partition))
+    if not stamps:
+        return None
+    return min(_stored_at(store, topic, partition, stamps).values(), default=None)
+
+
+@contextmanager
+def one_survey() -> Iterator[None]:
+    """Let this thread's holds share one reading and one sync of the journals.
+
+    The store must be locked, and nothing appended meanwhile: the survey would not know of it.
+    """
+    token = _surveyor.set(cache(_survey))
+    try:
+        yield
+    finally:
+        _surveyor.reset(token)
+
+
+def _survey(store: "StoreReader") -> dict[_Place, _Stamps]:
+    """What all the journals have, whether their writers live or not."""
+    found: dict[_Place, _Stamps] = {}
     for path, journal_id in _journals(store):
         with _opened(path) as fd:
             if fd is not None:
-                entries = [e for e in _entries(fd, journal_id) if _place(e) == (topic, partition)]
+                for place, entries in _by_partition(fd, journal_id).items():
+                    found.setdefault(place, {}).update(_stamps(journal_id, entries))
                 os.fsync(fd)  # or power loss could bring back a slot that we have just seen free
-                if entries:
-                    offsets += _stored_at(store, journal_id, entries).values()
-    return min(offsets, default=None)
+    return found
+
+
+# Not on the store, where a child forked in the middle of a pass would keep the survey for ever.
+_surveyor: ContextVar[Callable[["StoreReader"], dict[_Place, _Stamps]]] = ContextVar(
+    "surveyor", default=_survey
+)
 
 
 def _finish(store: "Store", journal_id: int, entries: Sequence[Entry]) -> int:
-    if unstored := _unstored(store, journal_id, entries):
-        batches = [_seal(entry, journal_id) for entry in unstored]
+    batches = [_seal(entry, journal_id) for entry in _unstored(store, journal_id, entries)]
+    if batches:
         (result,) = store._append_many([(*_place(entries[0]), batches)])
         if isinstance(result, StoreError):
             raise result
-    return sum(_count(entry.records) for entry in unstored)
+    return sum(read_header(batch).record_count for batch in batches)
 
 
-def _by_partition(fd: int, journal_id: int) -> dict[tuple[str, int], list[Entry]]:
+def _by_partition(fd: int, journal_id: int) -> dict[_Place, list[Entry]]:
     ordered = sorted(_entries(fd, journal_id), key=lambda entry: (_place(entry), entry.sequence))
     return {place: list(entries) for place, entries in groupby(ordered, _place)}
 
 
+def _stamps(journal_id: int, entries: Sequence[Entry]) -> _Stamps:
+    return {stamp(journal_id, entry.sequence): entry.base_timestamp for entry in entries}
+
+
 def _unstored(store: "StoreReader", journal_id: int, entries: Sequence[Entry]) -> list[Entry]:
     """Those among one partition's entries that are not in the log."""
-    stored = _stored_at(store, journal_id, entries)
+    stored = _stored_at(store, *_place(entries[0]), _stamps(journal_id, entries))
     return [entry for entry in entries if stamp(journal_id, entry.sequence) not in stored]
 
 
 def _stored_at(
-    store: "StoreReader", journal_id: int, entries: Sequence[Entry]
+    store: "StoreReader", topic: str, partition: int, wanted: _Stamps
 ) -> dict[tuple[int, int, int], int]:
-    """The base offsets, by stamp, of those among one partition's entries that are in the log."""
-    topic, partition = _place(entries[0])
+    """The base offsets, by stamp, of the wanted batches that are in the log.
+
+    Only their timestamps say where to begin, so backdated records can mean a search of it all.
+    """
     try:
-        start = store.offset_for_time(topic, partition, min(e.base_timestamp for e in entries))
+        start = store.offset_for_time(topic, partition, min(wanted.values()))
     except UnknownTopicError:
         return {}
-    wanted = {stamp(journal_id, entry.sequence) for entry in entries}
     headers = (
         () if start is None else (b.header for b in store.read_batches(topic, partition, start))
     )
@@ -143,7 +181,7 @@ def _count(records: bytes) -> int:
     return count
 
 
-def _place(entry: Entry) -> tuple[str, int]:
+def _place(entry: Entry) -> _Place:
     return entry.topic, entry.partition
 
 

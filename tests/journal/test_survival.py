@@ -216,6 +216,31 @@ def test_retention_keeps_the_proof_that_a_journaled_batch_was_stored(path):
         assert store.end_offset("t", 0) == 6
 
 
+def test_retention_syncs_a_journal_once_a_pass_and_looks_anew_at_the_next(path, monkeypatch):
+    def starts_after_a_pass():
+        store.apply_retention(now_ms=2**60)
+        return [store.start_offset("t", n) for n in range(4)]
+
+    synced = []
+    options = {"num_partitions": 4, "retention_ms": 2**50}
+    with Producer(path, **options) as producer, open_store(path) as store:
+        for number in range(4):
+            producer.send("t", b"x", partition=number)
+        producer.flush()
+        monkeypatch.setattr(os, "fsync", lambda fd: synced.append(os.fstat(fd).st_ino))
+        assert starts_after_a_pass() == [1] * 4
+        (journal,) = path.glob("journal/*")
+        assert synced.count(journal.stat().st_ino) == 1
+
+        with store._locked():
+            producer.send("t", b"y", partition=1)
+            in_use = journal.read_bytes()
+        producer.flush()
+        with journal.open("r+b") as file:  # as if the batch were stored and not yet released
+            file.write(in_use)
+        assert starts_after_a_pass() == [1] * 4
+
+
 def test_a_deleted_topic_is_not_brought_back(path):
     leave_in_journal(path, b"x")
     with open_store(path) as store:
