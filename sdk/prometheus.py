@@ -19,7 +19,7 @@ except ImportError as error:
 __all__ = ["ProducerCollector"]
 
 _CAUSES = {f"batch-{cause}-total": cause for cause in (FULL, LINGER, FLUSH, MEMORY)}
-_IN_MILLISECONDS = ("record-queue-time", "request-latency")
+_IN_MILLISECONDS = ("record-queue-time", "request-latency", "produce-throttle-time")
 
 
 class _Measured(Protocol):

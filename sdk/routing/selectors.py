@@ -101,7 +101,7 @@ class ByMachineRoom:
     pins = False
 
     def __init__(
-        self, rooms: str | Iterable[str], room_of: Callable[[str], str | None] = _room_in_name
+        self, rooms: str | Iterable[str], *, room_of: Callable[[str], str | None] = _room_in_name
     ) -> None:
         names = (
             list(rooms) if isinstance(rooms, Iterable) and not isinstance(rooms, str) else [rooms]

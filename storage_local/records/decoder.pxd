@@ -16,7 +16,7 @@ cdef class StoredBatch:
     cdef Py_ssize_t _start, _end
     cdef int64_t _attributes, _base_offset, _last_offset_delta, _base_timestamp, _record_count
 
-    cpdef list records(self, from_offset=*, bint control=*)
+    cdef list _decode_stored(self, from_offset, bint control)
 
     @cython.locals(start=Py_ssize_t, end=Py_ssize_t, last=Record, records=list)
     cdef list _decode(self, from_offset, bint control)

@@ -16,6 +16,7 @@ from .header import (
     LOG_APPEND_TIME,
     BatchHeader,
     Bytes,
+    check_length,
     read_header,
 )
 from .parsing import parse_records
@@ -34,11 +35,7 @@ def decode_batch(batch: Bytes, from_offset: int = 0, control: bool = False) -> l
 
     A control batch, such as a transaction marker, gives no records unless `control` is set.
     """
-    header = read_header(batch)
-    if header.size != len(batch):
-        raise InvalidBatchError(
-            f"bad length: the header says {header.size} bytes, but there are {len(batch)}"
-        )
+    header = check_length(batch)
     return StoredBatch(header, memoryview(batch), "", 0)._decode(from_offset, control)
 
 
@@ -81,17 +78,20 @@ class StoredBatch:
     def data(self) -> memoryview:
         return memoryview(self._bytes)[self._start : self._end]
 
-    def records(self, from_offset: int = 0, control: bool = False) -> list[Record]:
+    def records(self, from_offset: int = 0, *, control: bool = False) -> list[Record]:
         """Transaction markers are left out unless `control` is set."""
+        return self._decode_stored(from_offset, control)
+
+    def tagged(self, tags: Tags, from_offset: int = 0) -> list[Record]:
+        """The records that pass a tag filter."""
+        records = self._decode_stored(from_offset, False)
+        return records if tags is None else [record for record in records if record.tag in tags]
+
+    def _decode_stored(self, from_offset: int, control: bool) -> list[Record]:
         try:
             return self._decode(from_offset, control)
         except InvalidBatchError as error:
             raise DamageError(self.path, self.position, str(error)) from None
-
-    def tagged(self, tags: Tags, from_offset: int = 0) -> list[Record]:
-        """The records that pass a tag filter."""
-        records = self.records(from_offset)
-        return records if tags is None else [record for record in records if record.tag in tags]
 
     def _decode(self, from_offset: int, control: bool) -> list[Record]:
         if self._attributes & CONTROL and not control:

@@ -65,13 +65,19 @@ def read_header(data: Bytes, position: int = 0) -> BatchHeader:
     return header
 
 
-def check_batch(batch: Bytes) -> BatchHeader:
-    """Return the header of exactly one whole batch whose CRC is right."""
+def check_length(batch: Bytes) -> BatchHeader:
+    """Return the header of exactly one whole batch."""
     header = read_header(batch)
     if header.size != len(batch):
         raise InvalidBatchError(
             f"bad length: the header says {header.size} bytes, but there are {len(batch)}"
         )
+    return header
+
+
+def check_batch(batch: Bytes) -> BatchHeader:
+    """Return the header of exactly one whole batch whose CRC is right."""
+    header = check_length(batch)
     if (crc := checksum(batch)) != header.crc:
         raise InvalidBatchError(
             f"bad CRC: the header says {header.crc:#010x}, but the bytes give {crc:#010x}"
