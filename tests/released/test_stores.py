@@ -7,16 +7,21 @@ import pytest
 
 from sdk import Producer
 from storage_local import open_store
+from storage_local.messaging import parking
 from tests.released.write_stores import COUNT, LAYOUTS, START_MS, fake_kafka, record
 from tests.support.programs import stored
 
 
+def unpack(name, directory):
+    with tarfile.open(Path(__file__).with_name(name)) as archive:
+        archive.extraction_filter = getattr(tarfile, "data_filter", None)
+        archive.extractall(directory)
+    return directory
+
+
 @pytest.fixture(params=["format-1.tar.xz"])
 def released(request, tmp_path):
-    with tarfile.open(Path(__file__).with_name(request.param)) as archive:
-        archive.extraction_filter = getattr(tarfile, "data_filter", None)
-        archive.extractall(tmp_path)
-    return tmp_path
+    return unpack(request.param, tmp_path)
 
 
 @pytest.fixture(params=LAYOUTS)
@@ -47,6 +52,14 @@ def test_its_records_settings_and_indexes(store):
     assert found == [number for number in range(1, COUNT, 10) if number % 3]
 
 
+@pytest.fixture
+def a_day_later(released, monkeypatch):
+    """Delays go by the wall clock, and this machine's may be behind the one that wrote them."""
+    created_ns = max(int(file.name[:20]) for file in released.glob("*/journal/*.journal"))
+    monkeypatch.setattr(parking, "now_ms", lambda: created_ns // 1_000_000 + 86_400_000)
+
+
+@pytest.mark.usefixtures("a_day_later")
 def test_its_journal_delays_and_transaction_are_finished_and_writing_goes_on(store):
     assert store.waiting_in_journals() == {("logs", 0): 5, ("logs", 1): 5}
     with Producer(store.path, check_transaction=lambda *_: True) as producer:
@@ -58,6 +71,7 @@ def test_its_journal_delays_and_transaction_are_finished_and_writing_goes_on(sto
     assert store.verify().findings == []
 
 
+@pytest.mark.usefixtures("a_day_later")
 def test_its_named_reader_resumes(store):
     with store.reader("billing", "orders") as reader:
         seen = sorted((message.value, message.retries) for message in reader)

@@ -1,20 +1,34 @@
-"""Every public name, argument, option and flag. A line of surface.txt may be added, never removed.
+"""Every public name, argument, option, metric, flag and JSON field.
 
-`python -m tests.released.test_surface` prints today's.
+A line of surface.txt may be added, never removed. `python -m tests.released.test_surface`
+prints today's.
 """
 
-import enum
 import importlib
 import inspect
+import json
+import re
+import tempfile
 from pathlib import Path
+
+from click.testing import CliRunner
 
 from sdk import Producer, cli
 from sdk.config.build import OPTIONS
-from sdk.testing import MemoryTarget
+from sdk.prometheus import ProducerCollector
+from sdk.testing import plugin
+from storage_local.records.header import BatchHeader
+from storage_local.topics import SETTINGS
+from tests.support.kafka_fake import FakeKafka
 
 MODULES = (
     "sdk", "sdk.prometheus", "sdk.routing", "sdk.testing", "sdk.transport.rocketmq",
     "storage_local",
+)  # fmt: skip
+PROTOCOLS = ("__enter__", "__aenter__", "__await__", "__iter__")
+JSON_OUTPUTS = (
+    "consume DIR t", "query DIR t k", "release DIR", "transactions DIR", "dump DIR t --records",
+    "topics DIR", "topics DIR t", "verify DIR",
 )  # fmt: skip
 
 
@@ -46,13 +60,26 @@ def members(name, cls):
         yield name + arguments(cls.__init__)
     for member in dir(cls):
         owner = next((base for base in cls.__mro__ if member in vars(base)), cls)
-        if not member.startswith("_") and is_ours(owner) and (owner is cls or not bases):
+        is_public = member in PROTOCOLS or not member.startswith("_")
+        if is_public and is_ours(owner) and (owner is cls or not bases):
             value = getattr(cls, member)
-            is_method = callable(value) and not isinstance(value, enum.Enum)
+            is_method = callable(value) and member not in PROTOCOLS
             yield f"{name}.{member}{arguments(value) if is_method else ''}"
+    for member in sorted(instance_attributes(cls) - set(dir(cls))):
+        yield f"{name}.{member}"
 
 
-def surface():
+def instance_attributes(cls):
+    """Those that only a constructor or an annotation names."""
+    names = set()
+    for owner in filter(is_ours, cls.__mro__):
+        names.update(inspect.get_annotations(owner))
+        if inspect.isfunction(constructor := vars(owner).get("__init__")):
+            names.update(re.findall(r"self\.(\w+)(?::.*)? = ", inspect.getsource(constructor)))
+    return {name for name in names if not name.startswith("_")}
+
+
+def python_names():
     for module in map(importlib.import_module, MODULES):
         for name in module.__all__:
             value, full_name = getattr(module, name), f"{module.__name__}.{name}"
@@ -60,19 +87,52 @@ def surface():
                 yield from members(full_name, value)
             else:
                 yield full_name + (arguments(value) if callable(value) else "")
+    _, *header_fields = members("storage_local.StoredBatch.header", BatchHeader)
+    yield from header_fields
+    yield from (f"topic setting {name}" for name in SETTINGS)
+    for name, value in vars(plugin).items():
+        if inspect.isgeneratorfunction(inspect.unwrap(value)):
+            yield f"pytest fixture {name}"
     for name, option in OPTIONS.items():
-        yield f"option {name}={option.default!r}"
-    with Producer(MemoryTarget()) as producer:
-        yield from (f"metric {name}" for name in producer.metrics())
-    for name in cli.forebay.list_commands(None):
-        for parameter in cli.forebay.get_command(None, name).params:
+        if option.type is not None:  # or it is known only so as to be refused by name
+            yield f"option {name}={option.default!r}"
+
+
+def metrics(spool):
+    with FakeKafka() as kafka, Producer(kafka.target) as direct:
+        with Producer(kafka.target, spool=spool) as spooled:
+            yield from (f"metric {name}" for name in direct.metrics() | spooled.metrics())
+        for family in ProducerCollector({"a": direct, "b": spooled}).collect():
+            yield f"prometheus {family.type} {family.name} {' '.join(family.samples[0].labels)}"
+
+
+def flags():
+    commands = [cli.forebay.get_command(None, name) for name in cli.forebay.list_commands(None)]
+    for command in (cli.forebay, *commands):
+        prefix = ["forebay"] if command is cli.forebay else ["forebay", command.name]
+        for parameter in command.params:
             is_flag = parameter.param_type_name == "option"
-            spellings = parameter.opts if is_flag else [parameter.name.upper()]
-            yield " ".join(["forebay", name, *spellings])
+            yield " ".join(prefix + (parameter.opts if is_flag else [parameter.name.upper()]))
+
+
+def json_fields(directory):
+    with Producer(directory) as producer:
+        producer.send("t", b"value", key=b"k")
+        producer.send_half("t", b"undecided")
+    for line in JSON_OUTPUTS:
+        words = [directory if word == "DIR" else word for word in line.split()]
+        printed = CliRunner().invoke(cli.forebay, [*words, "--json"], catch_exceptions=False).stdout
+        fields = {field for row in printed.splitlines() for field in json.loads(row)}
+        yield from (f"forebay {line} --json gives {field}" for field in sorted(fields))
+
+
+def surface():
+    with tempfile.TemporaryDirectory() as spool, tempfile.TemporaryDirectory() as store:
+        return [*python_names(), *metrics(spool), *flags(), *json_fields(store)]
 
 
 def test_the_public_surface_is_the_pinned_one():
-    assert list(surface()) == Path(__file__).with_name("surface.txt").read_text().splitlines()
+    assert surface() == Path(__file__).with_name("surface.txt").read_text().splitlines()
 
 
 if __name__ == "__main__":
