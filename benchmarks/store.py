@@ -19,7 +19,6 @@ from unittest import mock
 from sdk import Producer
 from storage_local import Store, open_store
 from storage_local.fs import FileSystem
-from storage_local.lock import WriterLock
 from storage_local.records.builder import BatchBuilder, encode_headers
 from storage_local.records.header import HEADER_SIZE, write_header
 
@@ -90,7 +89,7 @@ def lone_writer(lines: list[bytes], records: int, runs: int) -> None:
         cost = statistics.median(locked / free for locked, free in pairs) - 1
         times = (statistics.median(column) for column in zip(*pairs, strict=True))
         rows.append((name, *(f"{seconds * 1e9:,.0f}" for seconds in times), f"{cost:+.1%}"))
-    print_table(("A lone writer", "ns a record", "without the lock", "Cost, median of pairs"), rows)
+    print_table(("A lone writer", "ns a record", "without flock", "Cost, median of pairs"), rows)
 
 
 def _lock_cost(
@@ -101,9 +100,7 @@ def _lock_cost(
     def seconds_per_record(locking: bool) -> float:
         with ExitStack() as patches:
             if not locking:
-                patches.enter_context(
-                    mock.patch.object(WriterLock, "_lock_file", staticmethod(int))
-                )
+                patches.enter_context(mock.patch.object(FileSystem, "try_lock", staticmethod(id)))
                 patches.enter_context(mock.patch.object(FileSystem, "unlock", staticmethod(id)))
             start = perf_counter()
             for value in values:

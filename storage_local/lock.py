@@ -78,7 +78,8 @@ class WriterLock:
         if fd >= 0:
             os.close(fd)
 
-    __del__ = abandon
+    def __del__(self) -> None:
+        self.abandon()
 
     def _lock_file(self) -> None:
         if self._fd < 0:

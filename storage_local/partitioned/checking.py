@@ -10,7 +10,8 @@ from ..errors import InvalidArgumentError
 from ..fs import FileSystem
 from ..layout import Finding, Report, StoredBatch
 from .cursor import gap_problem
-from .index import NO_TIMESTAMP, OFFSET_ENTRY, TIME_ENTRY, Indexer, IndexFile
+from .index import NO_TIMESTAMP, OFFSET_ENTRY, TIME_ENTRY, IndexFile
+from .indexer import Indexer
 from .partition import Listing, Partition
 from .segments import BadRange, Place, Segment
 

@@ -1,19 +1,12 @@
-"""Kafka's sparse .index and .timeindex: what goes into them, and how they are searched.
-
-Both follow from the log alone, entry for entry. So any writer can carry on from any other, and
-two that write the same entry write the same bytes to the same place.
-"""
+"""Search Kafka's sparse .index and .timeindex."""
 
 import struct
 from bisect import bisect_right
-from collections.abc import Iterable
 
-from ..drain import Summary
 from ..fs import FileSystem
 
 OFFSET_ENTRY = struct.Struct(">ii")  # a batch's last offset, less the segment's base; its position
 TIME_ENTRY = struct.Struct(">qi")  # the largest timestamp so far; the batch that first had it
-INTERVAL = 4096
 NO_TIMESTAMP = -1
 INT32_MAX = 2**31 - 1
 MAX_INDEX_SIZE = 16 << 20  # the largest segment needs 6 MiB
@@ -72,53 +65,3 @@ class IndexFile:
         first: int
         first, second = self._entry.unpack_from(page, number * self._entry.size)
         return first if first or second else 2**64  # a broker pads with zeros
-
-
-class Indexer:
-    """Follows a segment batch by batch, and gathers the index entries that are not yet written."""
-
-    def __init__(self, base: int) -> None:
-        self.base = base
-        self.size = 0
-        self.next_offset = base
-        self.first_timestamp = NO_TIMESTAMP
-        self.max_timestamp = NO_TIMESTAMP
-        self.offset_of_max = base
-        self.indexed_position = 0
-        self.indexed_timestamp = NO_TIMESTAMP
-        self.offset_entries = bytearray()
-        self.time_entries = bytearray()
-
-    def add(
-        self, batches: Iterable[Summary], max_bytes: int = INT32_MAX, max_age: int = 2**64
-    ) -> int:
-        """Take batches until one belongs in a new segment, and return how many were taken."""
-        taken = 0
-        position = self.size
-        for size, last_offset, timestamp in batches:
-            if not position:
-                self.first_timestamp = timestamp
-            elif (
-                position + size > max_bytes
-                or last_offset - self.base > INT32_MAX
-                or (timestamp - self.first_timestamp > max_age and self.first_timestamp >= 0)
-            ):
-                break
-            if timestamp > self.max_timestamp:
-                self.max_timestamp = timestamp
-                self.offset_of_max = last_offset
-            if position - self.indexed_position > INTERVAL:
-                self.offset_entries += OFFSET_ENTRY.pack(last_offset - self.base, position)
-                self.indexed_position = position
-                self.index_time()
-            position += size
-            self.next_offset = last_offset + 1
-            taken += 1
-        self.size = position
-        return taken
-
-    def index_time(self) -> None:
-        """Also called as a segment is sealed, so that its last entry has its largest timestamp."""
-        if self.max_timestamp > self.indexed_timestamp:
-            self.time_entries += TIME_ENTRY.pack(self.max_timestamp, self.offset_of_max - self.base)
-            self.indexed_timestamp = self.max_timestamp

@@ -17,7 +17,7 @@ from ..records.header import MAX_BATCH_SIZE, Bytes, read_header
 from ..segment import Edit, set_aside, splice
 from .checking import check_segment, describe, lost_segments
 from .cursor import gap_problem
-from .index import Indexer
+from .indexer import Indexer
 from .partition import Listing, Partition
 from .segments import BadRange, Place, Segment
 

@@ -10,7 +10,8 @@ from ..layout import Buffers, Site, StoredBatch
 from ..segment import cut_tail, rewrite_tail, warn
 from ..topics import INT64_MAX, Topic
 from .checking import lost_segments
-from .index import NO_TIMESTAMP, OFFSET_ENTRY, TIME_ENTRY, Indexer, IndexFile
+from .index import NO_TIMESTAMP, OFFSET_ENTRY, TIME_ENTRY, IndexFile
+from .indexer import Indexer
 from .partition import Partition
 from .repair import rebuild_indexes
 from .segments import Place, Segment
