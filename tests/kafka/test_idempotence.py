@@ -6,7 +6,7 @@ import pytest
 from sdk import Producer
 from sdk.errors import Outcome
 from sdk.transport.kafka import sequence
-from sdk.transport.kafka.failure import Code
+from sdk.transport.kafka.failure import OUT_OF_SEQUENCE, Code
 from sdk.transport.kafka.protocol import ProducerId
 from storage_local.records.header import read_header
 from tests.support.kafka import wait_until
@@ -15,10 +15,12 @@ from tests.support.kafka_fake import (
     HANG_UP,
     IGNORE,
     LOSE_ACK,
+    OVERTAKINGS,
     QUICK,
     SILENCE,
     AfterStoring,
     FakeKafka,
+    forgetful_storm,
     numbered,
 )
 
@@ -92,7 +94,7 @@ def test_after_an_expired_batch_the_next_starts_a_new_epoch(fake):
     assert (fake.values("t")[-1], epochs(fake)[-1]) == (b"after", 1)
 
 
-@pytest.mark.parametrize("code", [Code.OUT_OF_ORDER_SEQUENCE_NUMBER, Code.UNKNOWN_PRODUCER_ID])
+@pytest.mark.parametrize("code", sorted(OUT_OF_SEQUENCE))
 def test_a_broker_that_lost_the_sequence_gets_a_new_epoch(fake, code):
     fake.script += [None, code]
     with Producer(fake.target, batching=False, **QUICK) as producer:
@@ -156,13 +158,23 @@ def lose_five_acknowledgements(fake, producer, stored):
 
 
 @pytest.mark.parametrize("stored", range(6))
-def test_batches_whose_acknowledgements_a_restart_lost_are_not_doubled(fake, stored):
+def test_a_restart_doubles_only_unanswered_batches_and_only_if_it_has_several(fake, stored):
     with Producer(fake.target, batching=False, **QUICK) as producer:
-        lose_five_acknowledgements(fake, producer, stored)
+        deliveries = lose_five_acknowledgements(fake, producer, stored)
         fake.forget_all_but_last_batches()
         fake.up()
-    assert fake.values("t") == numbered(9)
-    assert set(epochs(fake)) == {0}
+    doubled = numbered(stored, 1) if stored > 1 else []
+    assert fake.values("t") == [b"0", *doubled, *numbered(8, 1)]
+    assert [fake.values("t")[each.result().offset] for each in deliveries] == numbered(8, 1)
+
+
+def test_with_one_request_in_flight_a_restart_doubles_nothing(fake):
+    fake.script += [None, SILENCE, FORGET]
+    options = {"max_in_flight_requests_per_connection": 1, "request_timeout_ms": 300}
+    with Producer(fake.target, batching=False, **options, **QUICK) as producer:
+        for value in numbered(8):
+            producer.send("t", value)
+    assert fake.values("t") == numbered(8)
 
 
 @pytest.mark.parametrize("setback", [None, *SETBACKS[:4]], ids=str)
@@ -176,15 +188,26 @@ def test_batches_that_a_broker_refuses_because_it_lost_its_tail_are_sent_again(f
     assert fake.values("t") == numbered(9)
 
 
-@pytest.mark.parametrize("timed_out", [1, 3, 5])
-def test_batches_that_timed_out_after_their_append_are_not_doubled_by_a_restart(fake, timed_out):
-    with Producer(fake.target, batching=False, **QUICK) as producer:
+@pytest.mark.parametrize("count", [2, 8])
+@pytest.mark.parametrize("script", OVERTAKINGS.values(), ids=OVERTAKINGS)
+def test_a_batch_that_a_later_one_overtook_is_not_lost(fake, script, count):
+    with Producer(fake.target, batching=False, request_timeout_ms=300, **QUICK) as producer:
         producer.send("t", b"0").result(30)
-        fake.script += [AfterStoring(Code.REQUEST_TIMED_OUT)] * timed_out
-        fake.script += [None] * (5 - timed_out) + [FORGET]
+        fake.script += script
         fake.holding = True
-        for value in numbered(5, 1):
+        for value in numbered(count, 1):
             producer.send("t", value)
-        time.sleep(0.05)  # for all five to leave before the first is answered
+        time.sleep(0.05)  # for several to leave before the first is answered
         fake.holding = False
-    assert fake.values("t") == numbered(6)
+    assert sorted(set(fake.values("t"))) == numbered(count + 1)
+
+
+@pytest.mark.parametrize("seed", [0, pytest.param(range(1, 15), marks=pytest.mark.slow)])
+def test_each_receipt_is_true_whatever_a_broker_forgets(seed):
+    for each in [seed] if isinstance(seed, int) else seed:
+        with FakeKafka() as fake:
+            fake.script += forgetful_storm(each)
+            with Producer(fake.target, batching=False, request_timeout_ms=100, **QUICK) as producer:
+                deliveries = [producer.send("t", value) for value in numbered(60)]
+            values = fake.values("t")
+            assert [values[delivery.result().offset] for delivery in deliveries] == numbered(60)

@@ -179,16 +179,19 @@ def test_without_idempotence_a_dropped_acknowledgement_leaves_two(broker, proxy)
     assert values(broker, topic) == [b"ready", b"v", b"v"]
 
 
-def test_acknowledgements_lost_to_a_restart_leave_one_copy(broker, proxy):
-    topic = broker.create_topic("restarted")
-    target = f"kafka://127.0.0.1:{proxy.port}"
-    with Producer(target, batching=False, request_timeout_ms=240_000) as producer:
+@pytest.mark.parametrize(("in_flight", "doubled"), [(1, 0), (5, 5)])
+def test_a_restart_doubles_unanswered_batches_only_if_there_are_several(
+    broker, proxy, in_flight, doubled
+):
+    topic = broker.create_topic(f"restarted-{in_flight}")
+    options = {"max_in_flight_requests_per_connection": in_flight, "request_timeout_ms": 240_000}
+    with Producer(f"kafka://127.0.0.1:{proxy.port}", batching=False, **options) as producer:
         producer.send(topic, b"0").result(60)
         proxy.dropped, proxy.swallowing = 0, True
         for value in numbered(8, 1):
             producer.send(topic, value)
-        wait_until(lambda: proxy.dropped == 5, "five batches to be stored")
+        wait_until(lambda: proxy.dropped == in_flight, "the batches to be stored")
         broker.stop()
         proxy.swallowing = False
         broker.start()
-    assert values(broker, topic) == numbered(9)
+    assert values(broker, topic) == numbered(1 + doubled) + numbered(8, 1)

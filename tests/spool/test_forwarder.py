@@ -12,16 +12,21 @@ from storage_local import DiskError, open_store
 from storage_local.records.header import HEADER_SIZE
 from tests.support.faults import Death, FaultyFileSystem
 from tests.support.kafka_fake import (
+    EXPIRE,
     FORGET,
     HANG_UP,
     IGNORE,
     LOSE_ACK,
+    OVERTAKINGS,
     SILENCE,
     AfterStoring,
     FakeKafka,
+    forgetful_storm,
 )
 from tests.support.spool import forward, numbers
 from tests.support.store import batch, fill, log_files, numbered, stored
+
+IMPATIENT = {"request_timeout_ms": 100}
 
 
 @pytest.fixture
@@ -55,42 +60,54 @@ def test_record_bytes_go_out_as_they_are_stored(store, fake, codec):
     assert fake.records("t") == list(store.read("t", 0))
 
 
-@pytest.mark.parametrize("restarts", [False, True])
 @pytest.mark.parametrize("stored", [0, 2, 5])
-def test_a_kill_between_storing_and_saving_doubles_nothing(store, fake, stored, restarts):
+def test_a_kill_between_storing_and_saving_doubles_nothing(store, fake, stored):
     kill_with_five_unanswered(store, fake, stored)
     assert len(fake.produced) == 6
-    if restarts:
-        fake.forget_all_but_last_batches()
     forward(store, fake.addresses)
     assert arrived(fake) == list(range(24))
 
 
-def test_a_batch_that_timed_out_after_its_append_is_not_doubled_by_a_restart(store, fake):
+@pytest.mark.parametrize(("stored", "doubled"), [(0, 0), (1, 0), (2, 2), (5, 5)])
+def test_a_restart_doubles_only_unanswered_batches(store, fake, stored, doubled):
+    kill_with_five_unanswered(store, fake, stored)
+    fake.forget_all_but_last_batches()
+    forward(store, fake.addresses)
+    assert arrived(fake) == [*range(2 + 2 * doubled), *range(2, 24)]
+
+
+def test_with_one_request_in_flight_a_restart_doubles_nothing(store, fake):
+    fill(store, 8)
+    fake.script += [None, SILENCE, FORGET]
+    forward(store, fake.addresses, max_in_flight_requests_per_connection=1, **IMPATIENT)
+    assert arrived(fake) == list(range(16))
+
+
+@pytest.mark.parametrize("script", OVERTAKINGS.values(), ids=OVERTAKINGS)
+def test_a_batch_that_a_later_one_overtook_is_not_lost(store, fake, script):
+    fill(store, 8)
+    fake.script += [None, *script]
+    forward(store, fake.addresses)
+    assert arrived(fake)[-14:] == list(range(2, 16))
+
+
+def test_a_batch_that_was_overtaken_just_before_a_kill_is_not_lost(store, fake):
     fill(store, 6)
-    fake.script += [None, AfterStoring(Code.REQUEST_TIMED_OUT), *[None] * 4, FORGET]
+    fake.script += [None, EXPIRE, IGNORE, *[SILENCE] * 4]
+    forward(store, fake.addresses, until=lambda _: len(arrived(fake)) == 10)
     forward(store, fake.addresses)
-    assert arrived(fake) == list(range(12))
+    assert arrived(fake) == [0, 1, *range(4, 12), *range(2, 12)]
 
 
-def test_a_setback_among_the_repeats_after_a_restart_doubles_nothing(store, fake):
-    kill_with_five_unanswered(store, fake, 5)
-    fake.script += [FORGET, Code.NOT_ENOUGH_REPLICAS]
-    forward(store, fake.addresses)
-    assert arrived(fake) == list(range(24))
-
-
-def test_a_batch_overtaken_at_a_broker_that_had_forgotten_the_producer_is_not_lost(store, fake):
-    fill(store, 3)
-    fake.script += [None, Code.NOT_LEADER_OR_FOLLOWER]
-
-    def forget_after_the_first(forwarder):
-        if forwarder.stored_records and fake.script:
-            fake.logs["t", 0].producers.clear()
-        return forwarder.stored_records == 6
-
-    forward(store, fake.addresses, until=forget_after_the_first)
-    assert arrived(fake) == [0, 1, 4, 5, 2, 3, 4, 5]
+@pytest.mark.parametrize("seed", [0, pytest.param(range(1, 15), marks=pytest.mark.slow)])
+def test_nothing_is_lost_whatever_a_broker_forgets(tmp_path, seed):
+    for each in [seed] if isinstance(seed, int) else seed:
+        with open_store(tmp_path / str(each)) as store, FakeKafka() as fake:
+            fill(store, 60)
+            fake.script += forgetful_storm(each)
+            forward(store, fake.addresses, until=lambda _: len(fake.produced) > 20, **IMPATIENT)
+            forward(store, fake.addresses, **IMPATIENT)
+            assert set(arrived(fake)) == set(range(120))
 
 
 def test_a_broker_that_has_forgotten_the_producer_gets_at_most_five_batches_twice(store, fake):

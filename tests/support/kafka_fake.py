@@ -7,11 +7,13 @@ It shares no protocol code with the client. `script` holds what happens to the n
     IGNORE            drop it, say nothing    SILENCE              store it, say nothing
     bytes             answer with these       None                 behave
     FORGET            behave, as a broker that has just restarted
+    EXPIRE            forget every producer, then do what the script says next
 """
 
 import contextlib
 import io
 import os
+import random
 import struct
 import threading
 import time
@@ -29,6 +31,7 @@ from .kafka_sockets import Server, framed, read_frame
 HANG_UP, LOSE_ACK = "hang up", "lose the acknowledgement"
 IGNORE, SILENCE = "ignore", "store in silence"
 FORGET = "forget all but the last batch"
+EXPIRE = "forget every producer"
 _SEQUENCES = 2**31
 
 
@@ -259,6 +262,9 @@ class FakeKafka:
         if len(batch) > self.max_message_bytes:
             return 10, -1, ""
         action = self.script.popleft() if self.script else None
+        if action == EXPIRE:
+            self.logs[topic, partition].producers.clear()
+            return self._store(session, topic, partition, batch)
         if action == FORGET:
             self.forget_all_but_last_batches()
             action = None
@@ -281,9 +287,26 @@ def fake_kafka():
         yield fake
 
 
+#: Scripts that leave a batch out of the log, though the broker takes the one behind it.
+OVERTAKINGS = {
+    "both answers come": [EXPIRE, 6, None],
+    "the second answer is lost": [EXPIRE, 6, LOSE_ACK],
+    "both answers are lost": [EXPIRE, IGNORE, LOSE_ACK],
+    "a restart follows": [EXPIRE, IGNORE, SILENCE, LOSE_ACK, FORGET],
+    "the retry is called a duplicate": [EXPIRE, IGNORE, LOSE_ACK, 46],
+    "it timed out, and a new leader lacks it": [7, EXPIRE, None],
+    "it is refused as out of order": [HANG_UP, 45, EXPIRE, None],
+}
+
 #: Options that keep a test's retries short.
 QUICK = {"retry_backoff_ms": 2, "retry_backoff_max_ms": 20}
 QUICK |= {"reconnect_backoff_ms": 2, "reconnect_backoff_max_ms": 20}
+
+
+def forgetful_storm(seed):
+    """A script of overtakings, restarts and lost answers, with calm between them."""
+    spells = [*OVERTAKINGS.values(), [FORGET], [LOSE_ACK], [AfterStoring(7)], *[[None] * 2] * 10]
+    return [action for spell in random.Random(seed).choices(spells, k=30) for action in spell]
 
 
 def numbered(count, start=0):

@@ -84,6 +84,8 @@ class Proxy(Server):
         #: While set, Produce requests reach the broker, and their answers vanish.
         self.swallowing = False
         self.dropped = 0
+        #: Keep this many more Produce requests from the broker. Use it only while `swallowing`.
+        self.requests_to_drop = 0
         super().__init__(self._relay)
 
     def _relay(self, client):
@@ -94,6 +96,10 @@ class Proxy(Server):
                 while request := read_frame(stream):
                     if int.from_bytes(request[:2]) == PRODUCE:
                         produce_requests.add(request[4:8])
+                        if self.requests_to_drop:
+                            self.requests_to_drop -= 1
+                            self.dropped += 1
+                            continue
                     broker.sendall(framed(request))
                 broker.shutdown(socket.SHUT_WR)
 

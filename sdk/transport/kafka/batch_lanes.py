@@ -10,16 +10,15 @@ from ...receipt import Ack, Receipt
 from ...routing.queue import Queue
 from ..base import Delivered, Event, Failed
 from .cluster import Cluster
-from .failure import APPENDED, OUT_OF_SEQUENCE, Code, Failure
+from .failure import OUT_OF_SEQUENCE, Failure
 from .lane import Lane
-from .protocol import UNKNOWN_OFFSET, PartitionResult
+from .protocol import PartitionResult
 from .sequence import Sequencer
 
 if TYPE_CHECKING:
     from ...accumulator.batch import ProducerBatch
 
 _EXPIRED = Failure("it expired while it waited for its broker", retriable=False)
-_UNSETTLED = Failure("Kafka refused its sequence number", may_be_written=True)
 
 
 @define
@@ -66,12 +65,7 @@ class PlainLane(Lane["ProducerBatch"]):
 
 
 class IdempotentLane(PlainLane):
-    """After a restart, a broker recognises only a producer's last batch as a repeat.
-
-    It refuses the repeats before that one as out of order, just as if it had lost them. So such
-    batches are held in doubt while those behind them are tried. If one of these is taken, the
-    broker has all before it. If none is, they are all sent again in a new epoch.
-    """
+    """Numbers its batches. One that is refused as out of sequence goes again in a new epoch."""
 
     def __init__(self, topic: str, partition: int, events: list[Event], cluster: Cluster) -> None:
         super().__init__(topic, partition, events)
@@ -79,12 +73,8 @@ class IdempotentLane(PlainLane):
         self._cluster = cluster
         #: Why an earlier batch will be retried. It explains the refusals of those behind it.
         self._setback: Failure | None = None
-        self._doubted: list[ProducerBatch] = []
 
     def may_send(self) -> bool:
-        if self._doubted and self.waiting and self.waiting[0].note is None and not self.flying:
-            self.sequencer.lose()  # the batches that could have told have failed for good
-            self.return_waiting(_UNSETTLED)
         if not super().may_send():
             return False
         sequencer = self.sequencer
@@ -94,11 +84,6 @@ class IdempotentLane(PlainLane):
             sequencer.producer = self._cluster.producer(other_than=sequencer.spent_id)
         return not self.flying and sequencer.producer is not None
 
-    def release_expired(self) -> None:
-        if self._doubted and self._doubted[-1].finished:
-            self._release_doubted()
-            self.return_waiting(_UNSETTLED)
-
     def pack(self, batch: "ProducerBatch") -> Bytes:
         self._setback = None
         stamp = batch.note = self.sequencer.stamp(batch.note, batch.record_count)
@@ -106,41 +91,15 @@ class IdempotentLane(PlainLane):
         return batch.seal(*stamp.producer, stamp.sequence)
 
     def stored(self, batch: "ProducerBatch", result: PartitionResult) -> None:
-        while self._doubted:
-            super().stored(self._doubted.pop(0), UNKNOWN_OFFSET)
         self.sequencer.stored(batch.note)
         super().stored(batch, result)
 
     def failed(self, batch: "ProducerBatch", failure: Failure) -> None:
-        stamp = batch.note
         if failure.code in OUT_OF_SEQUENCE:
-            is_known = failure.code != Code.UNKNOWN_PRODUCER_ID
-            may_be_repeat = is_known and (stamp.unanswered or stamp.appended)
             if self._setback:
                 failure = evolve(self._setback, may_be_written=False, code=failure.code)
-            elif is_known and stamp.appended and self.sequencer.newest_is_stored:
-                self.stored(batch, UNKNOWN_OFFSET)
-                return
-            elif may_be_repeat and self.sequencer.has_later(stamp):
-                self._doubted.append(batch)
-                return
             else:
                 self.sequencer.lose()
-        stamp.unanswered |= failure.code is None and failure.may_be_written
-        stamp.appended |= failure.code in APPENDED
         if failure.retriable:
             self._setback = self._setback or failure
         super().failed(batch, failure)
-
-    def returned(self, batches: list["ProducerBatch"], failure: Failure) -> None:
-        # The engine submits nothing more until all are back, so no doubt could be settled.
-        had_doubts = self._release_doubted()
-        super().returned(batches, failure)
-        if had_doubts:
-            self.return_waiting(_UNSETTLED)
-
-    def _release_doubted(self) -> bool:
-        doubted, self._doubted = self._doubted, []
-        if doubted:
-            super().returned(doubted, _UNSETTLED)
-        return bool(doubted)

@@ -11,7 +11,7 @@ from . import protocol
 from .brokers import Brokers
 from .cluster import Cluster, NoProducerId, TopicNews
 from .connection import Connection
-from .failure import Code, Failure, refusal
+from .failure import Failure, refusal
 from .lane import Lane
 from .protocol import PartitionResult
 from .settings import Settings
@@ -127,7 +127,7 @@ class _Produce:
         results = self._read(reply, version, now)
         for (lane, batch), result in zip(self.batches, results, strict=True):
             lane.flying -= 1
-            if result.code in (0, Code.DUPLICATE_SEQUENCE_NUMBER):
+            if not result.code:
                 lane.stored(batch, result)
             else:
                 what = f"Kafka broker {self._connection.address} refused a batch for {lane}"

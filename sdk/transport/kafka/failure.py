@@ -60,8 +60,13 @@ class Code(IntEnum):
     UNKNOWN_TOPIC_ID = 100
 
 
-#: The batch was not stored, because its sequence does not follow the broker's last.
-OUT_OF_SEQUENCE = {Code.OUT_OF_ORDER_SEQUENCE_NUMBER, Code.UNKNOWN_PRODUCER_ID}
+#: The batch's sequence does not follow the broker's last. Even "duplicate" says only that it is
+#: lower, and not that this batch is stored.
+OUT_OF_SEQUENCE = {
+    Code.OUT_OF_ORDER_SEQUENCE_NUMBER,
+    Code.DUPLICATE_SEQUENCE_NUMBER,
+    Code.UNKNOWN_PRODUCER_ID,
+}
 # Another broker may lead the partition now.
 _STALE_LEADER = {
     Code.UNKNOWN_TOPIC_OR_PARTITION,
@@ -86,11 +91,10 @@ _RETRIABLE = {
     Code.NOT_ENOUGH_REPLICAS_AFTER_APPEND,
     Code.THROTTLING_QUOTA_EXCEEDED,
 }
-#: The leader has appended the batch, but its followers have not confirmed it.
-APPENDED = {Code.REQUEST_TIMED_OUT, Code.NOT_ENOUGH_REPLICAS_AFTER_APPEND}
 # A leader can give these after it has appended the batch, while it waits for its followers.
 _AFTER_APPEND = {
-    *APPENDED,
+    Code.REQUEST_TIMED_OUT,
+    Code.NOT_ENOUGH_REPLICAS_AFTER_APPEND,
     Code.UNKNOWN_SERVER_ERROR,
     Code.NOT_LEADER_OR_FOLLOWER,
     Code.NETWORK_EXCEPTION,

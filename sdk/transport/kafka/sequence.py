@@ -1,6 +1,11 @@
 """The numbers that let a broker drop a repeated batch and refuse one that is out of order.
 
 A broker keeps a producer's epoch and sequence per partition, so each partition has its own here.
+
+Only a batch's own acknowledgement shows that it is stored. A broker that has forgotten a producer
+takes any sequence, so it may hold a later batch and not an earlier one. It then refuses the earlier
+as out of order. After a restart it refuses true repeats in the same words, all but the last. The
+two cannot be told apart, so such a batch is sent again in a new epoch, even if that doubles it.
 """
 
 from attrs import define
@@ -22,10 +27,6 @@ class Stamp:
 
     producer: ProducerId
     sequence: int
-    #: It was sent, and the connection ended before the answer.
-    unanswered: bool = False
-    #: A leader has said that it appended it, so no later batch can have been stored without it.
-    appended: bool = False
 
 
 class Sequencer:
@@ -69,14 +70,6 @@ class Sequencer:
         self._single_file = False
         if stamp is self._unconfirmed:
             self._unconfirmed = None
-
-    def has_later(self, stamp: Stamp) -> bool:
-        """Whether a later batch of this epoch has been sent, and is not known to be stored."""
-        return self._unconfirmed is not None and self._unconfirmed is not stamp
-
-    @property
-    def newest_is_stored(self) -> bool:
-        return self._unconfirmed is None
 
     def lose(self) -> None:
         """The broker refused the oldest batch as out of order, so nothing of this epoch can go."""

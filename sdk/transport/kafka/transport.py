@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from time import monotonic
 
 from ...config.producer import Config
 from ...errors import InvalidValueError
@@ -13,8 +12,6 @@ from .client import Client
 from .cluster import NoProducerId, TopicNews
 from .failure import Failure
 from .settings import make_settings
-
-_SWEEP_EVERY = 1.0
 
 
 class KafkaTransport(Transport):
@@ -27,7 +24,6 @@ class KafkaTransport(Transport):
         self._client = Client(settings)
         self._lanes: dict[tuple[str, int], PlainLane] = {}
         self._events: list[Event] = []
-        self._sweep_at = 0.0
 
     def request_route(self, topic: str) -> None:
         self._client.cluster.find(topic)
@@ -39,10 +35,6 @@ class KafkaTransport(Transport):
             self._client.add(lane)
 
     def poll(self, timeout: float | None) -> Sequence[Event]:
-        if (now := monotonic()) >= self._sweep_at:
-            self._sweep_at = now + _SWEEP_EVERY
-            for lane in self._idempotent_lanes():
-                lane.release_expired()
         for news in self._client.poll(0 if self._events else timeout):
             if isinstance(news, NoProducerId):
                 self._return_unnumbered(news.failure)
@@ -76,12 +68,9 @@ class KafkaTransport(Transport):
         return lane
 
     def _return_unnumbered(self, failure: Failure) -> None:
-        for lane in self._idempotent_lanes():
-            if lane.sequencer.producer is None:
+        for lane in self._lanes.values():
+            if isinstance(lane, IdempotentLane) and lane.sequencer.producer is None:
                 lane.return_waiting(failure)
-
-    def _idempotent_lanes(self) -> list[IdempotentLane]:
-        return [lane for lane in self._lanes.values() if isinstance(lane, IdempotentLane)]
 
 
 def check_topic_name(topic: str) -> None:

@@ -4,8 +4,8 @@
 2. A batch's sequence follows from the saved position, so a resent batch is a repeat.
 3. At most five batches are sent beyond the saved position, because a broker remembers five.
 4. After any failure, everything is read and sent again from the position.
-5. A broker that has restarted remembers only one batch, and refuses repeats of earlier ones as out
-   of order. If it takes a batch behind those, it has them. If not, a new epoch begins.
+5. The position passes a batch only on that batch's own acknowledgement. If the broker refuses its
+   sequence, a new epoch begins; kafka/sequence.py says why.
 """
 
 import math
@@ -20,7 +20,7 @@ from storage_local.records.header import Bytes
 
 from ...routing.backoff import Backoff
 from ..kafka.cluster import Cluster
-from ..kafka.failure import APPENDED, OUT_OF_SEQUENCE, Code, Failure
+from ..kafka.failure import OUT_OF_SEQUENCE, Code, Failure
 from ..kafka.lane import Lane
 from ..kafka.protocol import PartitionResult, ProducerId
 from ..kafka.sequence import SEQUENCES, next_epoch
@@ -67,8 +67,6 @@ class SpoolLane(Lane[Outgoing]):
         self._sent: deque[Outgoing] = deque()
         self._next_sequence = self.position.sequence
         self._setback: Failure | None = None  # the oldest batch's, until all have been answered
-        self._doubted: list[Failure] = []  # the refusals, as out of order, of the oldest sent
-        self._overtaken = False
         self._single_file = True  # a broker lets a producer that it does not know start anywhere
         self._failures = 0
         self._pause = _SHORTEST_PAUSE
@@ -95,7 +93,7 @@ class SpoolLane(Lane[Outgoing]):
                 self._recover(self._setback, now)
             if now < self._resume_at:
                 return self._resume_at
-            if not self._setback and (self.waiting or self._doubted or may_read):
+            if not self._setback and (self.waiting or may_read):
                 return self._fill(now)
         except StoreError as error:
             self.set_back(Failure(str(error), error.retriable, cause=error))
@@ -111,9 +109,6 @@ class SpoolLane(Lane[Outgoing]):
         if not self._source.has_more():
             if self.waiting or self.flying:
                 return math.inf
-            if self._doubted:
-                self.set_back(self._doubted[0])
-                return now
             self.position = evolve(self.position, offset=self._source.offset)  # past any markers
             self.caught_up, self.trouble = True, None
             return self._rest(now)
@@ -160,7 +155,7 @@ class SpoolLane(Lane[Outgoing]):
         if producer is None:  # the id that the other lanes share may be the one that we give up
             self._cluster.newest_producer = None
         self.position = evolve(self.position, producer=producer, sequence=0)
-        self._next_sequence, self._overtaken, self._single_file = 0, False, True
+        self._next_sequence, self._single_file = 0, True
 
     def _recover(self, failure: Failure, now: float) -> None:
         producer = self.position.producer
@@ -198,7 +193,6 @@ class SpoolLane(Lane[Outgoing]):
     def _rewind(self) -> None:
         self._source.seek(self.position.offset)
         self._sent.clear()
-        self._doubted.clear()
         self._next_sequence, self._single_file = self.position.sequence, True
         self._setback, self.held_bytes = None, 0
 
@@ -214,33 +208,19 @@ class SpoolLane(Lane[Outgoing]):
         return batch.stamped(*self.position.producer, sequence)
 
     def stored(self, batch: Outgoing, result: PartitionResult) -> None:
-        if batch is not self._sent[len(self._doubted)]:
-            # A broker that has just checked a sequence, or appended a batch, knows the producer.
-            is_known = self._doubted or (self._setback and self._setback.code in APPENDED)
-            self._overtaken |= not is_known
+        if batch is not self._sent[0]:  # an earlier one has failed
             return
-        done = [self._sent.popleft() for _ in range(len(self._doubted) + 1)]
-        count, size = sum(b.header.record_count for b in done), sum(b.size for b in done)
-        sequence = (self.position.sequence + count) % SEQUENCES
+        self._sent.popleft()
+        sequence = (self.position.sequence + batch.header.record_count) % SEQUENCES
         self.position = evolve(self.position, offset=batch.end_offset, sequence=sequence)
-        self.stored_records += count
-        self.held_bytes -= size
-        self.untrimmed_bytes += size
-        self._doubted.clear()
-        self._single_file = self._overtaken = False
+        self.stored_records += batch.header.record_count
+        self.held_bytes -= batch.size
+        self.untrimmed_bytes += batch.size
+        self._single_file = False
         self._failures, self.trouble = 0, None
 
     def failed(self, batch: Outgoing, failure: Failure) -> None:
-        if batch is not self._sent[len(self._doubted)]:
-            return
-        # A broker that had forgotten us may have taken a later batch without this one.
-        may_be_repeat = failure.code == Code.OUT_OF_ORDER_SEQUENCE_NUMBER and not self._overtaken
-        if may_be_repeat and len(self._doubted) + 1 < REMEMBERED_BATCHES:
-            self._doubted.append(failure)
-            self._single_file = False
-        elif self._doubted and failure.code in _REFUSED_FOR_GOOD:
-            self.set_back(self._doubted[0])
-        else:
+        if batch is self._sent[0]:
             self.set_back(failure)
 
     def returned(self, batches: list[Outgoing], failure: Failure) -> None:
