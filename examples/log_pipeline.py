@@ -1,6 +1,6 @@
 """Send a log to the embedded store under several settings, and see what each costs and buys.
 
-python examples/log_pipeline.py [LOG_FILE]
+python examples/log_pipeline.py [PLAIN_TEXT_LOG]
 """
 
 import itertools
@@ -20,7 +20,11 @@ RATE, PACED = 10_000, 1_500  # records a second, and how many, for everything el
 
 def sample_lines() -> list[bytes]:
     if len(sys.argv) > 1:
-        return Path(sys.argv[1]).read_bytes().splitlines()
+        try:
+            lines = Path(sys.argv[1]).read_bytes().splitlines()
+        except OSError as error:
+            sys.exit(str(error))
+        return lines or sys.exit(f"{sys.argv[1]!r} is empty")
     return [
         b"2026-01-01T00:00:%02dZ INFO web.handler GET /orders/%d status=200 took=%dms"
         % (n % 60, n * 7919 % 100_003, n * 31 % 900)

@@ -28,7 +28,7 @@ _PAUSE_MS = 50
 _NUMBER = click.IntRange(min=0)
 
 
-@click.command()
+@click.command(short_help="Print a local topic's records.")
 @click.argument("directory", metavar="DIR")
 @click.argument("topic")
 @click.option("--partition", type=_NUMBER, metavar="N", help="Read only this partition.")

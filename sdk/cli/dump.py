@@ -14,6 +14,7 @@ from storage_local.partitioned.checking import file_index_entries, survey_file
 from storage_local.records.header import CODEC_MASK, CONTROL, LOG_APPEND_TIME, TRANSACTIONAL
 
 from .formats import json_lines
+from .reporting import warn
 from .stores import open_directory, show, show_finding, show_json
 
 
@@ -33,7 +34,7 @@ _INDEXES = (".index", ".timeindex")
 _NUMBER = click.IntRange(min=0)
 
 
-@click.command()
+@click.command(short_help="Show the batches and indexes in a store's files.")
 @click.argument("path")
 @click.argument("topic", required=False)
 @click.option("--partition", type=_NUMBER, metavar="N", help="Show only this partition.")
@@ -69,6 +70,8 @@ def dump(
     for item in items:
         printer.print(item)
     if printer.saw_damage:
+        if os.path.isfile(path) and not os.path.basename(path)[:20].isdecimal():
+            warn(f"is {path} a store's file? Those have names such as {0:020}.log")
         raise click.exceptions.Exit(1)
 
 

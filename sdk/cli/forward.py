@@ -25,7 +25,7 @@ _ORPHANS_EVERY = 2.0
 _PATIENCE_WHEN_REFUSED = 1.0  # other partitions may still be flowing
 
 
-@click.command()
+@click.command(short_help="Send a store or a spool to Kafka.")
 @click.argument("directory", metavar="DIR")
 @click.argument("target")
 @click.option("-f", "--follow", is_flag=True, help="Keep forwarding new records until interrupted.")
@@ -34,8 +34,8 @@ _PATIENCE_WHEN_REFUSED = 1.0  # other partitions may still be flowing
 def forward(directory: str, target: str, follow: bool, quiet: bool, **given: Any) -> None:
     """Send the store or spool in DIR to TARGET, which is kafka://host:port.
 
-    Each record goes to the topic and partition that it has in DIR, in order and once. A later run
-    resumes where this one stops. A spool loses what has been forwarded; any other store keeps it.
+    Each record goes to the topic and partition that it has in DIR, in order. A later run resumes
+    where this one stops. A spool deletes what has been forwarded; any other store keeps it.
     """
     if not target.startswith("kafka://"):
         raise click.UsageError("TARGET must be kafka://host:port")

@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 
 from ..errors import InvalidValueError
+from .reporting import warn
 
 STDIN = "-"
 
@@ -28,6 +29,7 @@ _MARKS = {
     codecs.BOM_UTF16_LE: "utf-16-le",
     codecs.BOM_UTF16_BE: "utf-16-be",
 }
+_UNMARKED = "this is UTF-16 or UTF-32 with no byte-order mark; save it as UTF-8"
 # Input that would be stored as nonsense, by its first bytes.
 _NOT_LINES = {
     rb"BZh[1-9]1AY&SY": "this is bzip2 data; pipe it through bzcat",
@@ -35,17 +37,25 @@ _NOT_LINES = {
     rb"\x28\xb5\x2f\xfd": "this is zstd data; pipe it through zstdcat",
     rb"\x04\x22\x4d\x18": "this is lz4 data; pipe it through lz4cat",
     _GZIP: "this is gzip data inside gzip data; pipe it through zcat",
-    rb"PK\x03\x04": "this is a zip archive; unpack it first",
+    rb"PK\x03\x04": "this is a zip archive or a spreadsheet; unpack it, or export it as text",
+    rb"\xd0\xcf\x11\xe0": "this is an Excel or Word file; export it as text",
+    rb"PAR1\x15": "this is a Parquet file; export it as JSON Lines",
+    rb"Obj\x01": "this is an Avro file; export it as JSON Lines",
     rb"(?s).{257}ustar(\0|  \0)": "this is a tar archive; unpack it first",
-    rb"([\t-~]\0){8}|(\0[\t-~]){8}": "this is UTF-16 with no byte-order mark; save it as UTF-8",
+    rb"([^\0]\0){4}|(\0[^\0]){4}|([^\0]\0{3}){2}|(\0{3}[^\0]){2}": _UNMARKED,
 }
+_JSON_OPENINGS = (b"[", b"{", b"[{")
 
 Chunks = Iterator[bytes]
 
 
+def input_name(path: str) -> str:
+    return "<stdin>" if path == STDIN else path
+
+
 class BadLineError(InvalidValueError):
     def __init__(self, path: str, number: int, reason: object) -> None:
-        super().__init__(f"{'<stdin>' if path == STDIN else path}:{number}: {reason}")
+        super().__init__(f"{input_name(path)}:{number}: {reason}")
 
 
 class _UnreadableError(Exception):
@@ -80,6 +90,14 @@ def read_lines(
             number += len(lines)
     except _UnreadableError as error:
         raise BadLineError(path, number, error) from None
+
+
+def warn_of_spread_json(path: str, first_line: bytes) -> None:
+    if first_line.strip() in _JSON_OPENINGS:
+        warn(
+            f"{input_name(path)} looks like JSON spread over lines, and each line is taken as a "
+            "record; jq -c '.[]' unpacks an array, and jq -c . joins an object"
+        )
 
 
 def _read(path: str, on_read: Callable[[int], object]) -> Chunks:
@@ -160,10 +178,10 @@ def _split(chunks: Chunks, max_size: int) -> Iterator[list[bytes]]:
         unfinished += chunk
         if b"\n" in chunk:
             seen_lf = True
-            has_cr = b"\r" in unfinished
+            is_plain = b"\r" not in unfinished and not _has_mark(unfinished)
             lines = bytes(unfinished).split(b"\n")
             unfinished = bytearray(lines.pop())
-            yield [line.removesuffix(b"\r") for line in lines] if has_cr else lines
+            yield from [lines] if is_plain else _trim(lines)
         if len(unfinished) > max_size + len(b"\r"):
             if not seen_lf and b"\r" in unfinished:
                 yield from _split(_cr_to_lf(chain([bytes(unfinished)], chunks)), max_size)
@@ -171,8 +189,24 @@ def _split(chunks: Chunks, max_size: int) -> Iterator[list[bytes]]:
             raise _UnreadableError(
                 f"the line is longer than {max_size} bytes, the limit set by max_request_size"
             )
-    if last := bytes(unfinished):
-        yield [last.removesuffix(b"\r")] if seen_lf else last.splitlines()
+    if last := bytes(unfinished).removeprefix(codecs.BOM_UTF8):
+        yield from _trim([last] if seen_lf else last.splitlines())
+
+
+def _has_mark(data: bytearray) -> bool:
+    return b"\xef" in data and codecs.BOM_UTF8 in data  # one byte is much quicker to look for
+
+
+def _trim(lines: list[bytes]) -> Iterator[list[bytes]]:
+    """Drop the CRs that end a line, and the mark that `cat` leaves at the start of one."""
+    trimmed: list[bytes] = []
+    for line in lines:
+        if line.endswith(b"\r\0"):  # as where PowerShell's >> has added to a UTF-8 file
+            if trimmed:
+                yield trimmed
+            raise _UnreadableError(_UNMARKED)
+        trimmed.append(line.rstrip(b"\r").removeprefix(codecs.BOM_UTF8))
+    yield trimmed
 
 
 def _cr_to_lf(chunks: Chunks) -> Chunks:

@@ -17,13 +17,14 @@ from ..errors import ProducerError, UndeliveredError
 from ..producer import Producer
 from .flag_types import DURATION
 from .keys import key_from_json
-from .lines import STDIN, BadLineError, check_input, read_lines
+from .lines import STDIN, BadLineError, check_input, read_lines, warn_of_spread_json
 from .options import producer_options, resolve_options, split_pairs
 from .progress import progress_bar, summary
+from .reporting import warn
 from .stores import counted
 
 
-@click.command()
+@click.command(short_help="Send lines from files or standard input as records.")
 @click.argument("target")
 @click.argument("topic")
 @click.argument("files", nargs=-1, metavar="[FILE]...")
@@ -92,6 +93,8 @@ def produce(
             Producer(target, **options) as producer,
         ):
             producer.check_topic(topic)  # the first line may be long in coming
+            if typing and not quiet:  # or a forgotten argument looks like a hang
+                warn(f"each line that you type goes to the topic {topic!r}; Ctrl-D ends")
             try:
                 _send_files(producer, envelope, paths, max_line, advance)
             except BadLineError as error:
@@ -165,6 +168,8 @@ def _send_files(
 ) -> None:
     for path in paths:
         for first_number, lines in read_lines(path, max_line, advance):
+            if first_number == 1 and envelope.key_field is None:
+                warn_of_spread_json(path, lines[0])
             envelope.send(producer, lines, path, first_number)
             if producer.metrics()["record-error-total"]:
                 return  # an endless pipe must not drain into a full disk; closing names the cause

@@ -11,7 +11,7 @@ from .formats import output_format
 from .stores import open_directory
 
 
-@click.command()
+@click.command(short_help="Print a local topic's records that have a key.")
 @click.argument("directory", metavar="DIR")
 @click.argument("topic")
 @click.argument("key")

@@ -13,7 +13,7 @@ from .stores import counted, open_directory, show, show_json
 _SECONDS_BETWEEN_RETENTION = 30.0
 
 
-@click.command()
+@click.command(short_help="Release the delayed messages that are due.")
 @click.argument("directory", metavar="DIR")
 @click.option("-f", "--follow", is_flag=True, help="Go on releasing them, until Ctrl-C.")
 @click.option("--json", "as_json", is_flag=True, help="Print the counts as JSON.")

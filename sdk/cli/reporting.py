@@ -4,8 +4,11 @@ A command just raises ProducerError, StoreError, OSError or click.ClickException
 one line on standard error and exit status 1 (2 for wrong usage, 130 after Ctrl-C).
 """
 
+import io
+import logging
 import os
 import sys
+from contextlib import suppress
 from typing import NoReturn
 
 import click
@@ -37,6 +40,14 @@ def warn(message: str) -> None:
     click.echo(f"forebay: {printable(message)}", err=True)
 
 
+class _Warnings(logging.Handler):
+    """The libraries' warnings name users' paths and quote brokers, so they need escaping too."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        with suppress(OSError):  # a closed standard error must not fail the thread that logs
+            warn(self.format(record))
+
+
 def describe(error: BaseException) -> str:
     if isinstance(error, click.ClickException):
         return error.format_message()
@@ -46,6 +57,9 @@ def describe(error: BaseException) -> str:
 
 
 def run(command: click.Command) -> NoReturn:
+    logging.getLogger("forebay").addHandler(_Warnings())
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a locale may lack a record's characters
+        sys.stdout.reconfigure(errors="backslashreplace")
     status = _invoke(command)
     try:
         if sys.stdout is not None:

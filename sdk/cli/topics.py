@@ -12,7 +12,7 @@ from .stores import counted, open_directory, show, show_json
 _Row = dict[str, str | int]
 
 
-@click.command()
+@click.command(short_help="List, create, change or delete local topics.")
 @click.argument("directory", metavar="DIR")
 @click.argument("topic", required=False)
 @click.option("--create", is_flag=True, help="Create TOPIC.")

@@ -14,7 +14,7 @@ from .stores import open_directory, show, show_json
 _SHOWN_BYTES = 60
 
 
-@click.command()
+@click.command(short_help="List or settle open transactions.")
 @click.argument("directory", metavar="DIR")
 @click.argument("ids", nargs=-1, metavar="[ID]...")
 @click.option("--commit", is_flag=True, help="Show the messages of these transactions to readers.")

@@ -22,7 +22,7 @@ from ..tuning.sweep import (
     recommend,
     sweep,
 )
-from .lines import BadLineError, check_input, read_lines
+from .lines import BadLineError, check_input, input_name, read_lines, warn_of_spread_json
 from .reporting import printable, warn
 from .stores import counted
 from .tune_report import advice, size, table, telling_rows, why_nothing_fits
@@ -43,7 +43,7 @@ class _Amount(click.FloatRange):
         return number
 
 
-@click.command()
+@click.command(short_help="Recommend linger_ms, batch_size and a codec.")
 @click.argument("file")
 @click.option(
     "--rate",
@@ -99,6 +99,7 @@ def tune(
     if plot is not None:
         _check_plot(plot)
     lines = _read_sample(file)
+    warn_of_spread_json(file, lines[0])
     traffic = Traffic(rate, burst)
     tried = list(dict.fromkeys(codecs)) or installed_codecs()
     forecasts = sweep(lines, traffic, tried, measure_machine(lines, tried))
@@ -106,7 +107,7 @@ def tune(
 
     pattern = "steady" if burst is None else f"in bursts of {burst:,}"
     described = f"{rate:,.10g} records/s of {size(sum(map(len, lines)) / len(lines))}, {pattern}"
-    click.echo(f"{printable(file)}: {counted(len(lines), 'line')}. {described}.\n")
+    click.echo(f"{printable(input_name(file))}: {counted(len(lines), 'line')}. {described}.\n")
     shown = forecasts if show_all else telling_rows(forecasts, chosen)
     click.echo(table(shown, chosen, limit_ms))
     _warn_of_a_small_sample(lines, forecasts, chosen)
@@ -128,7 +129,9 @@ def _check_plot(path: str) -> None:
     if not Path(path).parent.is_dir():
         raise click.UsageError(f"--plot: there is no directory {printable(str(Path(path).parent))}")
     if find_spec("matplotlib") is None:
-        raise click.ClickException("--plot needs a library: pip install 'forebay[plot]'")
+        raise click.ClickException(
+            "--plot needs a library: pip install matplotlib (it is in the extra forebay[plot])"
+        )
 
 
 def _read_sample(path: str) -> list[bytes]:
@@ -145,7 +148,7 @@ def _read_sample(path: str) -> list[bytes]:
             if taken >= _SAMPLE_BYTES:
                 return sample
     if not any(sample):
-        raise click.ClickException(f"{path}: there are no lines to take as a sample")
+        raise click.ClickException(f"{input_name(path)}: there are no lines to take as a sample")
     return sample
 
 

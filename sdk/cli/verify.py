@@ -6,7 +6,7 @@ import click
 from .stores import counted, open_directory, show, show_finding, show_json
 
 
-@click.command()
+@click.command(short_help="Check a store, or repair it.")
 @click.argument("directory", metavar="DIR")
 @click.option(
     "--repair",

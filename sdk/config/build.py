@@ -21,6 +21,8 @@ _GROUPS: dict[str, Any] = {
 }
 
 _FAULTS_SHOWN = 8
+_QUOTED = re.compile(r"[\"'\u2018-\u201e].*[\"'\u2018-\u201e]")  # straight or curly
+_COMMENTED = re.compile(r"\s(#|!|//)")
 
 OPTIONS = {
     field.name: field
@@ -64,6 +66,11 @@ def _options_from_file(path: str | os.PathLike[str]) -> dict[str, Any]:
             _add_setting(options, dotted, value)
         except (InvalidTypeError, InvalidValueError) as error:
             faults.append((type(error), f"{place}: {error}"))
+        else:
+            if _QUOTED.fullmatch(value):  # rightly, perhaps: a password may be anything
+                _warn(f"{place}: as in Java, the quotes are part of the value of {dotted}")
+            elif _COMMENTED.search(value):
+                _warn(f"{place}: as in Java, what looks like a comment is part of {dotted}")
     if faults:  # several at once, or a file made for Java would be mended one run at a time
         shown = [message for _, message in faults[:_FAULTS_SHOWN]]
         more = f"; and {len(faults) - len(shown)} more" if len(faults) > len(shown) else ""
@@ -92,11 +99,15 @@ def _translate(dotted: str, value: Any) -> dict[str, Any]:
     if name in OPTIONS:
         return {name: _checked(name, value)}
     if foreign.is_for_consumers(name):  # one file often serves both kinds of client
-        import logging
-
-        logging.getLogger("forebay").warning("ignoring %s, which is a consumer's option", dotted)
+        _warn(f"ignoring {dotted}, which is a consumer's option")
         return {}
     raise _unknown(dotted)
+
+
+def _warn(message: str) -> None:
+    import logging
+
+    logging.getLogger("forebay").warning(message)
 
 
 def _checked(name: str, given: Any) -> Any:
@@ -107,10 +118,10 @@ def _checked(name: str, given: Any) -> Any:
     except (InvalidTypeError, InvalidValueError) as error:
         if not isinstance(given, str) or not field.repr:  # no repr: it is a secret
             raise
-        message = re.sub(r"not str$", lambda _: f"not {given!r}", str(error))
-        if re.search(r"\s(#|!|//)", given):
+        message = re.sub(r"not (str|float)$", lambda _: f"not {given!r}", str(error))
+        if _COMMENTED.search(given):
             message += "; a comment needs a line of its own"
-        elif re.fullmatch(r"""(["']).*\1""", given):
+        elif _QUOTED.fullmatch(given):
             message += "; leave out the quotes"
         raise InvalidValueError(message) from None
     return value

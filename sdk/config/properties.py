@@ -35,7 +35,10 @@ def read_properties(path: str | os.PathLike[str]) -> list[Property]:
         place = f"{file_name}:{number}"
         name, value = (_unescape(part, place) for part in _ENTRY.findall(line)[0])
         # The rest of a password or a key that has strayed onto its own line must not be quoted.
-        if not _NAME.fullmatch(name) or not (value.strip("=") or "." in name):
+        is_bare = not (value.strip("=") or "." in name)
+        if is_bare and _NAME.fullmatch(name) and line.endswith("="):
+            raise InvalidValueError(f"{place}: there is no value after =; give one, or remove it")
+        if is_bare or not _NAME.fullmatch(name):
             raise InvalidValueError(
                 f"{place}: this line is not name=value; start a comment with #, "
                 "and end a line with a backslash to continue it"

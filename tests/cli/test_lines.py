@@ -44,6 +44,10 @@ SAVED = {
     "cr": CLEAN.replace(b"\n", b"\r"),
     "no final newline": CLEAN[:-1],
     "bom": WINDOWS.encode("utf-8-sig"),
+    "crlf twice": TEXT.replace("\n", "\r\r\n").encode(),
+    "bom twice": ("\ufeff" + TEXT).encode("utf-8-sig"),
+    "joined with boms": b"".join(part.encode("utf-8-sig") for part in (TEXT[:7], TEXT[7:], "")),
+    "joined utf-16": TEXT[:7].encode("utf-16") + TEXT[7:].encode("utf-16"),
     "utf-16": WINDOWS.encode("utf-16"),
     "utf-16-be": codecs.BOM_UTF16_BE + TEXT.encode("utf-16-be"),
     "utf-32": TEXT.encode("utf-32"),
@@ -66,6 +70,7 @@ def test_every_way_of_saving_gives_the_clean_lines(read, any_chunk_size, way):
         (b"\n", [b""]),
         (b"\xff", [b"\xff"]),
         (b"caf\xe9\0\x0b\x85\na\rb\n", [b"caf\xe9\0\x0b\x85", b"a\rb"]),
+        (b"a\0\n\0\0\0b\xef\xbb\xbf\n", [b"a\0", b"\0\0\0b\xef\xbb\xbf"]),
         (b"short\r" * 50, [b"short"] * 50),
     ],
 )
@@ -81,11 +86,15 @@ def test_odd_bytes_pass_through(read, any_chunk_size, content, lines):
         (gzip.compress(b"a\n") + b"junk", [b"a"], ":2: the gzip data is damaged"),
         (gzip.compress(b"a\nb\n")[:-8] + bytes(8), [], ":1: the gzip data is damaged"),
         ("a\n".encode("utf-16") + b"\0\xdcb\0", [b"a"], ":2: this is not valid UTF-16"),
-        ("a plain line\n".encode("utf-16-le"), [], ":1: this is UTF-16 with no byte-order mark"),
+        ("café\n".encode("utf-16-le"), [], ":1: this is UTF-16 or UTF-32 with no byte-order mark"),
+        ("a\n".encode("utf-32-be"), [], ":1: this is UTF-16 or UTF-32"),
+        ("日本\r\n".encode("utf-16-be"), [], ":1: this is UTF-16"),
+        (b"first\r\n" + "b\r\n".encode("utf-16-le"), [b"first"], ":2: this is UTF-16"),
+        (b"PAR1\x15\x04\n", [], ":1: this is a Parquet file"),
         (bz2.compress(CLEAN), [], ":1: this is bzip2 data"),
         (lzma.compress(CLEAN), [], ":1: this is xz data"),
     ],
-    ids=["long", "cut", "junk", "crc", "surrogate", "no bom", "bzip2", "xz"],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_fault_names_its_line_and_follows_the_lines_before_it(read, content, before, complaint):
     found, said = read(content)

@@ -1,4 +1,6 @@
 import gzip
+import os
+import pty
 import re
 import resource
 import signal
@@ -132,3 +134,33 @@ def test_an_endless_input_stops_when_records_fail(data):
 def test_a_terminal_gets_a_progress_bar(tmp_path, data):
     (tmp_path / "in").write_bytes(b"a line\n" * 1000)
     assert "/7.00k" in on_a_terminal("stderr", "produce", data, "t", tmp_path / "in")
+
+
+def test_json_spread_over_lines_is_stored_with_a_warning(data):
+    _, errors = forebay("produce", data, "t", stdin=b'[\n  {"id": 1}\n]\n')
+    assert errors.startswith("forebay: <stdin> looks like JSON spread over lines")
+    assert len(stored(data)) == 3
+
+
+def test_quotes_and_comments_in_a_config_are_warned_of_in_printable_lines(tmp_path, data):
+    config = tmp_path / "\x1b[2J"
+    config.write_text('sasl.password="hunter2"\nclient.id=shop # ours\n')
+    _, errors = forebay("produce", data, "t", "--config", config)
+    start = rf"forebay: {tmp_path}/\x1b[2J"
+    assert errors.splitlines() == [
+        f"{start}:1: as in Java, the quotes are part of the value of sasl.password",
+        f"{start}:2: as in Java, what looks like a comment is part of client.id",
+    ]
+
+
+def test_reading_from_a_terminal_is_announced(data):
+    keyboard, terminal = pty.openpty()
+    with (
+        open(keyboard, "wb", 0) as keys,
+        started("produce", data, "t", stdin=terminal) as process,
+    ):
+        os.close(terminal)
+        assert b"goes to the topic 't'; Ctrl-D ends" in process.stderr.readline()
+        keys.write(b"typed\n\x04")
+        assert process.wait(60) == 0
+    assert [record.value for record in stored(data)] == [b"typed"]

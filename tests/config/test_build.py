@@ -93,6 +93,8 @@ def test_a_kafka_option_that_we_lack_is_named_as_such(dotted):
         ({"linger.ms": "5ms"}, "linger_ms must be a number, not '5ms'"),
         ({"linger.ms": "5 # short"}, "a comment needs a line of its own"),
         ({"compression.type": '"lz4"'}, "leave out the quotes"),
+        ({"compression.type": "\u201clz4\u201d"}, "leave out the quotes"),
+        ({"batch.size": "16.384"}, "must be an integer, not '16.384'"),
         ({"key.serializer": "com.example.Avro"}, "names the class com.example.Avro"),
     ],
 )

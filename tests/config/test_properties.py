@@ -67,9 +67,10 @@ def test_values_are_read_as_java_reads_them(read, written, value):
         ("[producer]\n", ":1: this line is not name=value"),
         ('{"linger.ms": 5}', ":1: this line is not name=value"),
         (CLEAN.encode("utf-16-le"), "save it as UTF-8"),
+        ("acks=\n", ":1: there is no value after ="),
         ("#" * 2**21, "at most 1 MiB"),
     ],
-    ids=["escape", "ini", "json", "utf-16", "huge"],
+    ids=["escape", "ini", "json", "utf-16", "empty", "huge"],
 )
 def test_a_bad_file_is_refused_by_cause(read, content, complaint):
     with pytest.raises(InvalidValueError, match=complaint):
