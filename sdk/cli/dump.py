@@ -70,7 +70,8 @@ def dump(
     for item in items:
         printer.print(item)
     if printer.saw_damage:
-        if os.path.isfile(path) and not os.path.basename(path)[:20].isdecimal():
+        is_named_so = os.path.basename(path)[:20].isdecimal()
+        if os.path.isfile(path) and not (printer.saw_batch or is_named_so):
             warn(f"is {path} a store's file? Those have names such as {0:020}.log")
         raise click.exceptions.Exit(1)
 
@@ -121,7 +122,7 @@ class _Printer:
         self._records = records
         self._file: str | None = None
         self._owner: dict[str, object] = {}
-        self.saw_damage = False
+        self.saw_batch = self.saw_damage = False
 
     def print(self, item: _Item) -> None:
         if isinstance(item, Finding):
@@ -129,6 +130,7 @@ class _Printer:
         elif isinstance(item, _Owner):
             self._owner = item._asdict()
         elif isinstance(item, StoredBatch):
+            self.saw_batch = True
             self._line("batch", item.path, self._owner | _batch_fields(item))
             if self._records:
                 self._show_records(item)

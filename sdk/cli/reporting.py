@@ -57,7 +57,7 @@ def describe(error: BaseException) -> str:
 
 
 def run(command: click.Command) -> NoReturn:
-    logging.getLogger("forebay").addHandler(_Warnings())
+    logging.lastResort = _Warnings(logging.WARNING)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a locale may lack a record's characters
         sys.stdout.reconfigure(errors="backslashreplace")
     status = _invoke(command)

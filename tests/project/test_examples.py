@@ -1,4 +1,4 @@
-"""Every example runs, and so does the README's code."""
+"""Every example runs, and so does the code in the README and the manual."""
 
 import os
 import re
@@ -38,3 +38,19 @@ def test_the_readmes_code_prints_what_it_says(tmp_path):
     assert promised
     assert python("-c", code, cwd=tmp_path).splitlines() == promised
     assert stored(tmp_path / "data", "logs")
+
+
+def test_the_manuals_code_runs_page_after_page_in_one_directory(tmp_path):
+    readers_own = (
+        "from unittest.mock import MagicMock\n"
+        "database, order, charge = MagicMock(), 'order', bool\n"
+    )
+    readme = (ROOT / "README.md").read_text()
+    pages = dict.fromkeys(["README.md", *re.findall(r"docs/\w+\.md", readme)])
+    ran = []
+    for page in pages:
+        code = "".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S))
+        if code and "://" not in code:  # those need a cluster
+            python("-c", readers_own + code, cwd=tmp_path)
+            ran.append(page)
+    assert "docs/store.md" in ran
