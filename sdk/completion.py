@@ -48,14 +48,14 @@ class Completion:
         self.done = False
         self.error: DeliveryError | None = None
         self._queue: Queue | None = None
-        self._ack: Ack | None = None
+        self._ack: Ack | int | None = None
         self._first_index = 0
         self._seen = 0
         self._counted_in: dict[str, int] | None = None
         self._wakes: list[Wake] | None = None
         self._calls: list[Call] | None = None
 
-    def succeed(self, queue: Queue, ack: Ack, first_index: int) -> None:
+    def succeed(self, queue: Queue, ack: Ack | int, first_index: int) -> None:
         self._queue = queue
         self._ack = ack
         self._first_index = first_index
@@ -71,7 +71,10 @@ class Completion:
 
     def receipt(self, index: int, timestamp_ms: int) -> Receipt:
         assert self._ack is not None and self._queue is not None
-        return self._ack.receipt(self.topic, self._queue, self._first_index + index, timestamp_ms)
+        index += self._first_index
+        if isinstance(self._ack, int):
+            return Receipt(self.topic, self._queue.id, self._ack + index, timestamp_ms)
+        return self._ack.receipt(self.topic, self._queue, index, timestamp_ms)
 
     def mark_one_seen(self) -> None:
         """Somebody has learnt, or will be told, what became of one more of the records."""

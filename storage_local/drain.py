@@ -96,9 +96,16 @@ def create_files(paths: Sequence[str]) -> None:
         os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK, 0o666))
 
 
-def write_files(writes: Sequence[Write]) -> list[Failure | None]:
-    """Do each write in turn. One that fails does not stop the rest."""
-    return [_write_file(*write) for write in writes]
+class FileWriter:
+    def keep_log_open(self, keeping: bool) -> None:
+        """While appends come back to back, the twin need not open the same log for each.
+
+        Say False before any pause: an open file holds its disk space, and prevents unmounting.
+        """
+
+    def write_files(self, writes: Sequence[Write]) -> list[Failure | None]:
+        """Do each write in turn. One that fails does not stop the rest."""
+        return [_write_file(*write) for write in writes]
 
 
 def _write_file(

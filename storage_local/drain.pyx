@@ -7,8 +7,8 @@ from cpython.mem cimport PyMem_Calloc, PyMem_Free
 from libc.errno cimport EAGAIN, EINTR, ENOENT, ESTALE, errno
 from libc.stdint cimport int32_t, int64_t, uint64_t
 from libc.stdio cimport SEEK_END
-from libc.string cimport strlen
-from posix.fcntl cimport O_CLOEXEC, O_CREAT, O_NONBLOCK, O_RDONLY, O_WRONLY
+from libc.string cimport memcmp, strlen
+from posix.fcntl cimport AT_FDCWD, O_CLOEXEC, O_CREAT, O_NONBLOCK, O_RDONLY, O_WRONLY
 from posix.fcntl cimport open as open_file
 from posix.stat cimport stat, struct_stat
 from posix.types cimport off_t
@@ -35,6 +35,25 @@ cdef extern from "<sys/uio.h>" nogil:
     """
     ssize_t read_cached(int fd, iovec *vector, off_t position)
 
+cdef extern from "<sys/stat.h>" nogil:
+    """
+    #ifdef STATX_INO
+    /* Not stat(): asking for a file's times makes Linux log the next write's time precisely. */
+    static int look_at(int fd, const char *path, uint64_t *identity, off_t *size) {
+        struct statx found;
+        unsigned wanted = STATX_INO | STATX_SIZE;
+        if (statx(fd, path, AT_EMPTY_PATH | AT_SYMLINK_NOFOLLOW, wanted, &found)) return -1;
+        identity[0] = (uint64_t)found.stx_dev_major << 32 | found.stx_dev_minor;
+        identity[1] = found.stx_ino;
+        *size = found.stx_size;
+        return (found.stx_mask & wanted) == wanted ? 0 : -1;
+    }
+    #else
+    #define look_at(fd, path, identity, size) (-1)
+    #endif
+    """
+    int look_at(int fd, const char *path, uint64_t *identity, off_t *size)
+
 cdef extern from "Python.h":
     bytes PyUnicode_EncodeFSDefault(object text)
 
@@ -60,6 +79,13 @@ cdef struct Job:
     bint sync
     int stage
     int error
+
+cdef struct OpenFile:
+    int fd
+    uint64_t identity[2]
+
+cdef OpenFile _NO_FILE
+_NO_FILE.fd = -1
 
 
 cdef inline uint64_t _big_endian(const unsigned char *data, int size) noexcept:
@@ -192,7 +218,34 @@ def create_files(paths):
         raise _os_error(error, paths[made])
 
 
-def write_files(writes):
+cdef class FileWriter:
+    cdef bint _keeping
+    cdef OpenFile _kept  # the GIL guards it, so a write takes it away meanwhile
+
+    def __cinit__(self):
+        self._kept = _NO_FILE
+
+    def __dealloc__(self):
+        _close_kept(&self._kept)
+
+    def keep_log_open(self, bint keeping):
+        self._keeping = keeping
+        if not keeping:
+            _close_kept(&self._kept)
+
+    def write_files(self, writes):
+        cdef OpenFile kept = self._kept
+        self._kept = _NO_FILE
+        try:
+            return _write_files(writes, &kept, self._keeping and len(writes) == 1)
+        finally:
+            if self._keeping and self._kept.fd < 0:
+                self._kept = kept
+            else:
+                _close_kept(&kept)
+
+
+cdef list _write_files(writes, OpenFile *kept, bint may_keep):
     cdef Py_ssize_t count = len(writes), room = 0, held = 0, i
     for write in writes:
         room += len(write[2])
@@ -221,8 +274,12 @@ def write_files(writes):
                 held += 1
                 job.count += 1
         with nogil:
-            for i in range(count):
-                jobs[i].error = _write_file(jobs + i)
+            if may_keep and jobs.at_end:
+                jobs.error = _write_kept_file(jobs, kept)
+            else:
+                _close_kept(kept)
+                for i in range(count):
+                    jobs[i].error = _write_file(jobs + i)
         return [(jobs[i].stage, jobs[i].error) if jobs[i].error else None for i in range(count)]
     finally:
         for i in range(held):
@@ -233,22 +290,59 @@ def write_files(writes):
 
 
 cdef int _write_file(Job *job) noexcept nogil:
-    job.stage = _OPENING
-    cdef int fd = open_file(job.path, O_WRONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC)
+    cdef int fd = _open_for(job)
     if fd < 0:
-        return errno
+        return -fd
     cdef int error = _write_open_file(fd, job)
     if close(fd) and not error:
         return errno
     return error
 
 
+cdef int _write_kept_file(Job *job, OpenFile *kept) noexcept nogil:
+    """The path is looked up each time, so a log that was deleted or replaced is still noticed."""
+    cdef uint64_t identity[2]
+    cdef off_t size = -1
+    if (
+        kept.fd >= 0
+        and not look_at(AT_FDCWD, job.path, identity, &size)
+        and size == job.position
+        and not memcmp(identity, kept.identity, sizeof(identity))
+    ):
+        return _write_open_file(kept.fd, job)
+    _close_kept(kept)
+    cdef int fd = _open_for(job)
+    if fd < 0:
+        return -fd
+    kept.fd = fd
+    cdef int error = _write_open_file(fd, job)
+    if error or look_at(fd, "", kept.identity, &size):
+        _close_kept(kept)
+    return error
+
+
+cdef void _close_kept(OpenFile *kept) noexcept nogil:
+    if kept.fd >= 0:
+        close(kept.fd)
+        kept.fd = -1
+
+
+cdef int _open_for(Job *job) noexcept nogil:
+    """A descriptor, or minus errno."""
+    job.stage = _OPENING
+    cdef int fd = open_file(job.path, O_WRONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC)
+    if fd < 0:
+        return -errno
+    if job.at_end and lseek(fd, 0, SEEK_END) != job.position:
+        close(fd)
+        return -ESTALE
+    return fd
+
+
 cdef int _write_open_file(int fd, Job *job) noexcept nogil:
     cdef iovec *vector = job.vectors
     cdef iovec *end = vector + job.count
     cdef ssize_t written
-    if job.at_end and lseek(fd, 0, SEEK_END) != job.position:
-        return ESTALE
     job.stage = _WRITING
     while vector < end:
         written = pwritev(fd, vector, min(end - vector, <Py_ssize_t>_IOV_MAX), job.position)

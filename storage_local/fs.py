@@ -1,7 +1,8 @@
 """The file seam. Every file operation of the store is a method of one replaceable object.
 
-Files are named by path and closed again at once, so the store's only lasting descriptors are its
-lock's, however many partitions there are. Nothing is written through a symbolic link.
+Files are named by path and closed again at once, but for `keep_log_open`. So the store's only
+lasting descriptors are its lock's, however many partitions there are. Nothing is written through a
+symbolic link.
 """
 
 import fcntl
@@ -18,13 +19,12 @@ from .records.header import Bytes
 DRAFT = "forebay.draft"  # the directory may also hold files that are not ours
 
 
-class FileSystem:
+class FileSystem(drain.FileWriter):
     """The real one. Methods raise OSError, except that a failed sync is a SyncError."""
 
     read = staticmethod(drain.read_file)
     size = staticmethod(drain.file_size)
     create_files = staticmethod(drain.create_files)
-    write_files = staticmethod(drain.write_files)
     try_lock = staticmethod(drain.try_lock)
     unlock = staticmethod(drain.unlock)
 

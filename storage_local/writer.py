@@ -50,6 +50,7 @@ class StoreWriter(StoreReader):
                 with suppress(StoreError), self._locked():  # indexes can be rebuilt
                     self._layout.flush()
             self._closed = True
+            self._site.fs.keep_log_open(False)
             self._lock.close()
 
     @contextmanager
@@ -237,6 +238,7 @@ class StoreWriter(StoreReader):
 
 def _after_fork_in_child() -> None:
     for store in _stores:
+        store._site.fs.keep_log_open(False)
         store._lock.abandon()
         store._start_writing_afresh()
         store._layout = type(store._layout)(store._site)

@@ -1,5 +1,6 @@
 cimport cython
 
+from ..transport.base cimport Delivered
 from .accumulator cimport Accumulator
 from .batch cimport ProducerBatch
 from .lane cimport Lane
@@ -17,6 +18,6 @@ cdef class Dispatcher:
     @cython.locals(lane=Lane, head=ProducerBatch, due=double, short=bint)
     cpdef list drain(self, double now, double lead=*)
     @cython.locals(lane=Lane, batch=ProducerBatch, first_index=Py_ssize_t)
-    cpdef delivered(self, event, double now)
+    cpdef delivered(self, Delivered event, double now)
     @cython.locals(batch=ProducerBatch, lingered=bint)
     cdef list _take_ready(self, Lane lane, double now, double lead, bint short)

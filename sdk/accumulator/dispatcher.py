@@ -16,6 +16,8 @@ from .batch import ProducerBatch
 from .lane import Lane
 from .tally import LINGER, MEMORY
 
+_new_tuple = tuple.__new__  # calling a NamedTuple runs interpreted code
+
 
 class Dispatcher:
     def __init__(self, accumulator: Accumulator, config: Config) -> None:
@@ -53,7 +55,7 @@ class Dispatcher:
                 continue
             batches = self._take_ready(lane, now, lead, short)
             if batches:
-                shipments.append(Shipment(lane.topic.name, lane.queue, batches))
+                shipments.append(_new_tuple(Shipment, (lane.topic.name, lane.queue, batches)))
             if lane.waiting and lane.has_room():
                 head = lane.waiting[0]
                 due = min(due, head.ready_at)

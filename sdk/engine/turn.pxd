@@ -3,6 +3,7 @@ cimport cython
 from ..accumulator.accumulator cimport Accumulator
 from ..accumulator.dispatcher cimport Dispatcher
 from ..runtime.clock cimport Clock
+from ..transport.base cimport Delivered
 from .gate cimport Gate
 
 cdef double _LONGEST_POLL

@@ -18,8 +18,9 @@ class Bell:
         while not self._rings.empty():
             self._rings.get()
 
-    def hover(self) -> None:
+    def hover(self) -> bool:
         """Stay awake for a moment, without the GIL, for a ring that is expected at once.
 
-        Sleeping and being woken can take longer than writing a record.
+        Sleeping and being woken can take longer than writing a record. Returns whether it has rung.
         """
+        return not self._rings.empty()

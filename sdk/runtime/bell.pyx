@@ -82,10 +82,10 @@ cdef class Bell:
         cdef bint shares_core
         cdef int _, looks = 0
         if self._rung_at:
-            return
+            return True
         if hovers_to_skip:
             hovers_to_skip -= 1
-            return
+            return False
         with nogil:
             shares_core = sched_getcpu() == core_of_latest_handover
             hand_over()
@@ -103,6 +103,7 @@ cdef class Bell:
         misses = 0 if self._rung_at else misses + 1
         if misses >= 3:  # where it does not pay, it must not burn a core either
             hovers_to_skip = HOVERS_SKIPPED_AFTER_A_MISS
+        return self._rung_at != 0
 
 
 cdef inline void hand_over() noexcept nogil:

@@ -68,12 +68,15 @@ class Shipment(NamedTuple):
     batches: Sequence["ProducerBatch"]
 
 
-@define
 class Delivered:
-    """Consecutive batches of one queue were stored. `ack` numbers their records as one run."""
+    """Consecutive batches of one queue were stored. `ack` numbers their records as one run.
 
-    batches: Sequence["ProducerBatch"]
-    ack: Ack
+    It may be just the first record's offset, which spares a round trip an object.
+    """
+
+    def __init__(self, batches: Sequence["ProducerBatch"], ack: Ack | int) -> None:
+        self.batches = batches
+        self.ack = ack
 
 
 @define

@@ -16,15 +16,15 @@ from ..completion import Reporter
 from ..config.producer import Config
 from ..errors import InvalidValueError, TargetError
 from ..message import Delay, Half, Message
-from ..receipt import Ack, Receipt
+from ..receipt import Receipt
 from ..routing.queue import Queue
 from ..runtime.aside import log_aside
 from ..runtime.bell import Bell
-from .base import Delivered, Event, Failed, Limits, Routed, RouteFailed, Shipment, Transport
+from .appending import Appender, failed
+from .base import Event, Limits, Routed, RouteFailed, Shipment, Transport
 from .deferred.delays import Delays
 from .deferred.halves import Halves
 from .deferred.lookout import Lookout
-from .sealing import seal_all
 
 if TYPE_CHECKING:
     from ..engine.engine import Engine
@@ -52,9 +52,11 @@ class LocalTransport(Transport):
             self.journal = Journal(str(self.store.path), config.buffer_memory, codec.id)
         self._events: list[Event] = []
         self._bell = Bell()
+        self._files = self.store._site.fs
         self._reporter: Reporter | None = None
         self._partition_counts: dict[str, int] = {}
         self._delays = Delays(self.store)
+        self._appender = Appender(self.store, self.journal, self._delays)
         self._halves = Halves(self.store, config)
         self._lookout = Lookout(self.store, self._delays, self._halves)
         self._next_chore = monotonic() + self._lookout.look()
@@ -95,19 +97,9 @@ class LocalTransport(Transport):
 
     def submit(self, shipments: Sequence[Shipment]) -> None:
         if self._lookout.trouble is not None and (obstacle := self._lookout.obstacle()):
-            for shipment in shipments:
-                self._fail(shipment, obstacle)
-            return
-        entries = seal_all(shipments, self.journal)
-        for number, result in enumerate(self.store._append_many(entries)):
-            topic, _, batches = shipments[number]
-            if not isinstance(result, int):
-                self._fail(shipments[number], result)
-            elif topic in self._delays.topics:
-                ack = self._delays.parked(topic, result, entries[number][2])
-                self._events.append(Delivered(batches, ack))
-            else:
-                self._events.append(Delivered(batches, Ack(result)))
+            self._events += [failed(shipment.batches, obstacle) for shipment in shipments]
+        else:
+            self._appender.append(shipments, self._events)
 
     def poll(self, timeout: float | None) -> Sequence[Event]:
         longest = self._next_chore - monotonic()
@@ -117,9 +109,11 @@ class LocalTransport(Transport):
                 self._keep_house()
             self._lookout.chore.start()  # this late, so that a short-lived producer is spared it
         elif not self._events:
-            if self._reporter is not None and self._reporter.caller_hovered:
-                self._reporter.caller_hovered = False
-                self._bell.hover()  # whoever waits for each record is about to send the next
+            reporter, back_to_back = self._reporter, False
+            if reporter is not None and reporter.caller_hovered:
+                reporter.caller_hovered = False
+                back_to_back = self._bell.hover()  # whoever waits for each record sends the next
+            self._files.keep_log_open(back_to_back)
             self._bell.wait(longest if timeout is None else min(timeout, longest))
         events, self._events = self._events, []
         return events
@@ -144,10 +138,6 @@ class LocalTransport(Transport):
     def abandon(self) -> None:
         if self.journal is not None:  # the store sees to itself
             self.journal.abandon()
-
-    def _fail(self, shipment: Shipment, error: StoreError) -> None:
-        failed = Failed(shipment.batches, str(error), error.retriable, error.may_be_written, error)
-        self._events.append(failed)
 
     def _announce_route(self, topic: str, count: int) -> None:
         self._partition_counts[topic] = count

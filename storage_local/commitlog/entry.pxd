@@ -9,6 +9,9 @@ cpdef bytes entry_header(
     int kind, int64_t position, bytes name, uint64_t topic_id, int32_t partition, int64_t number, body
 )
 
+@cython.locals(at=Py_ssize_t, crc=int64_t)
+cpdef int64_t crc_in(bytes header) except -1
+
 
 @cython.final
 cdef class Entry:

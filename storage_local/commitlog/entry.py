@@ -57,7 +57,10 @@ def mark(kind: int, position: int, name: str = "", number: int = 0, body: bytes 
 
 
 def crc_in(header: bytes) -> int:
-    return int.from_bytes(header[len(MAGIC) : _CRC_END])
+    crc = 0
+    for at in range(len(MAGIC), _CRC_END):  # compiled, this beats int.from_bytes
+        crc = crc << 8 | header[at]
+    return crc
 
 
 class Entry:

@@ -6,8 +6,9 @@ keeps only its table, which tells a deleted stretch of the log from a lost one.
 
 import re
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 from ..errors import DamageError, InvalidBatchError
@@ -81,11 +82,10 @@ class Log:
         self.fs = fs
         self.root = root
         self.directory = f"{root}/commitlog"
+        #: Of the file that starts at a position. Every append asks.
+        self.path: Callable[[int], str] = lru_cache(1)(partial(_path, self.directory))
         #: As of the last `list`.
         self.listing = Listing(self, [])
-
-    def path(self, base: int) -> str:
-        return self.directory + "/" + str(base).zfill(20)
 
     def list(self) -> Listing:
         names, listing = self.fs.names(self.directory), self.listing
@@ -194,3 +194,7 @@ def parse(data: memoryview, file: File, position: int) -> Entry | None:
         return None
     entry.path, entry.base = file.path, file.base
     return entry if entry.position == position else None
+
+
+def _path(directory: str, base: int) -> str:
+    return f"{directory}/{base:020}"

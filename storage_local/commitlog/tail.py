@@ -52,13 +52,12 @@ class Tail:
 
     def follow(self) -> Iterator[Entry | Bad]:
         """Like `advance`, but yields each entry too, once it has been taken in."""
-        apply = self.ledger.apply
         for found in self.log.walk(self.end):
             if isinstance(found, Entry):
                 self.end, self.last = found.end, (found.position, found.crc)
                 self.sealed = found.kind == END
                 self.unfiled += 1
-                if not apply(found):
+                if not self.ledger.apply(found):
                     file = self.log.listing.file_at(found.position)
                     problem = f"batch {found.number} does not follow on in its queue"
                     yield Bad(file, found.position, found.end, problem)
@@ -66,7 +65,7 @@ class Tail:
             elif found.end is not None:
                 self.end = found.end
                 if found.entry:  # its offsets are taken, though its records cannot be read
-                    apply(found.entry)
+                    self.ledger.apply(found.entry)
             yield found
 
 

@@ -17,6 +17,7 @@ cdef class JournalSlot:
     @cython.locals(journal=Journal)
     cdef _occupy(self, Py_ssize_t capacity, str topic, partition, timestamp_ms)
     cdef _vacate(self)
+    cpdef tuple stamp(self)
 
 
 @cython.final
@@ -29,7 +30,7 @@ cdef class Journal:
     cdef dict _free
     cdef bint _has_disowned, _closed
 
-    @cython.locals(slot=JournalSlot, free=list)
+    @cython.locals(slot=JournalSlot, free=list, size=Py_ssize_t)
     cpdef JournalSlot reserve(self, Py_ssize_t capacity, str topic, partition, timestamp_ms)
     cpdef bint has_room(self, Py_ssize_t capacity) except -1
     @cython.locals(gaps=list, start=Py_ssize_t)
@@ -38,6 +39,7 @@ cdef class Journal:
     cpdef release(self, JournalSlot slot)
     @cython.locals(slot=JournalSlot)
     cdef _join_gaps(self)
+    cpdef sync_disowned(self)
 
 
 @cython.locals(step=Py_ssize_t)

@@ -6,6 +6,8 @@ import pytest
 
 from sdk import Producer
 from sdk.runtime import bell
+from tests.support.files import open_under
+from tests.support.kafka import wait_until
 from tests.support.programs import stored
 from tests.support.twins import each_twin
 
@@ -62,3 +64,15 @@ def test_waiting_for_each_record_in_turn(tmp_path):
         offsets = [producer.send("t", b"%d" % n).result().offset for n in range(300)]
     assert offsets == list(range(300))
     assert len(stored(tmp_path)) == 300
+
+
+@pytest.mark.parametrize("layout", ["", "commitlog:"])
+def test_no_log_stays_open_once_the_caller_pauses(tmp_path, layout):
+    def open_logs():
+        return [path for path in open_under(tmp_path) if path.stem == "0" * 20]
+
+    with Producer(f"{layout}{tmp_path}", linger_ms=0) as producer:
+        for _ in range(300):
+            producer.send("t", b"v").result()
+        wait_until(lambda: not open_logs(), "the log to be closed")
+        assert producer.send("t", b"v").result().offset == 300

@@ -32,7 +32,7 @@ def disk(monkeypatch):
     def write_files(writes):
         moving.wait(PATIENCE)
         moving.set()
-        return drain.write_files(writes)
+        return drain.FileWriter().write_files(writes)
 
     monkeypatch.setattr(FileSystem, "write_files", staticmethod(write_files))
     yield moving

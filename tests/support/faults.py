@@ -157,7 +157,7 @@ class FaultyFileSystem(FileSystem):
         return None
 
     def _put(self, path, position, data, at_end):
-        (failure,) = drain.write_files([(path, position, [data], at_end, False)])
+        (failure,) = super().write_files([(path, position, [data], at_end, False)])
         if data and not failure:
             file = self._node(path)
             file.dirty.append((position, data))

@@ -8,6 +8,8 @@ import threading
 import traceback
 import warnings
 
+_TRACED = "storage_local", "sdk.transport.local", "sdk.transport.appending"
+
 
 def fork(work):
     with warnings.catch_warnings(action="ignore"):  # other tests' idle threads
@@ -50,7 +52,7 @@ def die_at_line(number):
 
     def enter(frame, event, _):
         name = frame.f_globals.get("__name__", "")
-        return count_lines if name.startswith(("storage_local", "sdk.transport.local")) else None
+        return count_lines if name.startswith(_TRACED) else None
 
     threading.settrace(enter)
     sys.settrace(enter)
