@@ -87,7 +87,7 @@ def forebay(job: Job, directory: str) -> dict[str, float]:
             figures = {"rate": time_sends(job, producer.send, producer.flush)}
     with open_store(directory) as store:
         stored = sum(store.end_offset("logs", n) for n in range(case.partitions))
-    if stored != job.records:
+    if stored != job.records + bool(job.pace):
         raise RuntimeError(f"sent {job.records} records, but the store has {stored}")
     return figures | {"peak_mib": peak_mib()}
 
@@ -106,6 +106,7 @@ def _paced(job: Job, producer: Any) -> dict[str, float]:
         while len(latencies) < job.records:
             note_done()
 
+    producer.send("logs", b"connect").result()  # as the peers do
     if job.pace == "thread":
         threading.Thread(target=stay_busy, daemon=True).start()
     start = clock()

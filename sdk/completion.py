@@ -26,6 +26,8 @@ class Reporter:
         #: Set if a record is stored in less time than a thread takes to sleep and wake.
         self.answers_at_once = False
         self.caller_hovered = False
+        #: Busy threads make the sender wait for the GIL, so it keeps it for brief work.
+        self.gil_is_scarce = False
         #: A target for tests replaces `until` with this, to run its own clock while a caller waits.
         self.pass_time: Callable[[Callable[[], object], Wake, float], Wait[bool]] | None = None
 

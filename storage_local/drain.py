@@ -97,6 +97,10 @@ def create_files(paths: Sequence[str]) -> None:
 
 
 class FileWriter:
+    #: Set while getting the GIL back is slow. The twin then has another thread do a small write,
+    #: and gives up the GIL only if that takes over a millisecond, as on a stalled disk.
+    keeps_gil = False
+
     def keep_log_open(self, keeping: bool) -> None:
         """While appends come back to back, the twin need not open the same log for each.
 

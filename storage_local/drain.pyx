@@ -11,6 +11,7 @@ from libc.string cimport memcmp, strlen
 from posix.fcntl cimport AT_FDCWD, O_CLOEXEC, O_CREAT, O_NONBLOCK, O_RDONLY, O_WRONLY
 from posix.fcntl cimport open as open_file
 from posix.stat cimport stat, struct_stat
+from posix.time cimport CLOCK_REALTIME, clock_gettime, timespec
 from posix.types cimport off_t
 from posix.uio cimport iovec, preadv, pwritev
 from posix.unistd cimport close, fdatasync, lseek
@@ -54,6 +55,12 @@ cdef extern from "<sys/stat.h>" nogil:
     """
     int look_at(int fd, const char *path, uint64_t *identity, off_t *size)
 
+cdef extern from "<pthread.h>" nogil:
+    ctypedef unsigned long pthread_t
+    int pthread_create(pthread_t *, void *attributes, void *(*)(void *) noexcept nogil, void *)
+    int pthread_join(pthread_t, void **result)
+    int pthread_timedjoin_np(pthread_t, void **result, timespec *end)
+
 cdef extern from "Python.h":
     bytes PyUnicode_EncodeFSDefault(object text)
 
@@ -63,6 +70,9 @@ cdef enum:
     _SYNCING = 2
     _HEADER_SIZE = 61
     _IOV_MAX = 1024
+    _BRIEF_NS = 1_000_000
+    _BRIEF_BYTES = 512 << 10
+    _COST_OF_A_FILE = 8 << 10  # opening one takes as long as writing this much
 
 Write = tuple[str, int, Sequence, bool, bool]
 Failure = tuple[int, int]
@@ -83,6 +93,12 @@ cdef struct Job:
 cdef struct OpenFile:
     int fd
     uint64_t identity[2]
+
+cdef struct Drain:
+    Job *jobs
+    Py_ssize_t count
+    OpenFile *kept
+    bint may_keep
 
 cdef OpenFile _NO_FILE
 _NO_FILE.fd = -1
@@ -219,6 +235,7 @@ def create_files(paths):
 
 
 cdef class FileWriter:
+    cdef public bint keeps_gil
     cdef bint _keeping
     cdef OpenFile _kept  # the GIL guards it, so a write takes it away meanwhile
 
@@ -237,7 +254,7 @@ cdef class FileWriter:
         cdef OpenFile kept = self._kept
         self._kept = _NO_FILE
         try:
-            return _write_files(writes, &kept, self._keeping and len(writes) == 1)
+            return _write_files(writes, &kept, self._keeping and len(writes) == 1, self.keeps_gil)
         finally:
             if self._keeping and self._kept.fd < 0:
                 self._kept = kept
@@ -245,7 +262,7 @@ cdef class FileWriter:
                 _close_kept(&kept)
 
 
-cdef list _write_files(writes, OpenFile *kept, bint may_keep):
+cdef list _write_files(writes, OpenFile *kept, bint may_keep, bint keeps_gil):
     cdef Py_ssize_t count = len(writes), room = 0, held = 0, i
     for write in writes:
         room += len(write[2])
@@ -253,6 +270,7 @@ cdef list _write_files(writes, OpenFile *kept, bint may_keep):
     cdef Py_buffer *views = <Py_buffer *>PyMem_Calloc(room, sizeof(Py_buffer))
     cdef iovec *vectors = <iovec *>PyMem_Calloc(room, sizeof(iovec))
     cdef Job *job
+    cdef Drain drain
     cdef list paths = []  # keeps alive what the jobs point to
     cdef bytes encoded
     try:
@@ -273,13 +291,10 @@ cdef list _write_files(writes, OpenFile *kept, bint may_keep):
                 vectors[held].iov_len = views[held].len
                 held += 1
                 job.count += 1
-        with nogil:
-            if may_keep and jobs.at_end:
-                jobs.error = _write_kept_file(jobs, kept)
-            else:
-                _close_kept(kept)
-                for i in range(count):
-                    jobs[i].error = _write_file(jobs + i)
+        drain = Drain(jobs, count, kept, may_keep)
+        if not (keeps_gil and _is_brief(&drain) and _do_on_another_thread(&drain)):
+            with nogil:
+                _do(&drain)
         return [(jobs[i].stage, jobs[i].error) if jobs[i].error else None for i in range(count)]
     finally:
         for i in range(held):
@@ -287,6 +302,45 @@ cdef list _write_files(writes, OpenFile *kept, bint may_keep):
         PyMem_Free(jobs)
         PyMem_Free(views)
         PyMem_Free(vectors)
+
+
+cdef bint _is_brief(Drain *drain) noexcept:
+    cdef size_t cost = 0
+    cdef Py_ssize_t i, j
+    for i in range(drain.count):
+        if drain.jobs[i].sync:
+            return False
+        cost += _COST_OF_A_FILE
+        for j in range(drain.jobs[i].count):
+            cost += drain.jobs[i].vectors[j].iov_len
+    return cost <= _BRIEF_BYTES
+
+
+cdef bint _do_on_another_thread(Drain *drain) noexcept:
+    """False if there is no thread to be had."""
+    cdef pthread_t thread
+    cdef timespec end
+    if pthread_create(&thread, NULL, _do, drain):
+        return False
+    clock_gettime(CLOCK_REALTIME, &end)
+    end.tv_sec += (end.tv_nsec + _BRIEF_NS) // 1_000_000_000
+    end.tv_nsec = (end.tv_nsec + _BRIEF_NS) % 1_000_000_000
+    if pthread_timedjoin_np(thread, NULL, &end):
+        with nogil:
+            pthread_join(thread, NULL)
+    return True
+
+
+cdef void *_do(void *argument) noexcept nogil:
+    cdef Drain *drain = <Drain *>argument
+    cdef Py_ssize_t i
+    if drain.may_keep and drain.jobs.at_end:
+        drain.jobs.error = _write_kept_file(drain.jobs, drain.kept)
+    else:
+        _close_kept(drain.kept)
+        for i in range(drain.count):
+            drain.jobs[i].error = _write_file(drain.jobs + i)
+    return NULL
 
 
 cdef int _write_file(Job *job) noexcept nogil:

@@ -28,5 +28,5 @@ cdef class ProducerBatch:
     @cython.locals(builder=BatchBuilder, most=Py_ssize_t, index=Py_ssize_t)
     cpdef Delivery append_with_room_to_spare(self, long long timestamp_ms, bytes key, bytes value)
     cpdef records(self)
-    cpdef compress(self)
+    cpdef compress(self, bint keep_gil=*)
     cpdef seal(self, producer_id=*, epoch=*, sequence=*)

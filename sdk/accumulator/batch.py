@@ -98,9 +98,10 @@ class ProducerBatch:
         """The encoded records, uncompressed."""
         return self.builder.buffer[HEADER_SIZE : self.builder.size]
 
-    def compress(self) -> None:
+    def compress(self, keep_gil: bool = False) -> None:
         if self.codec is not None and self.compressed is None:
-            compressed = _join((_HEADER_ROOM, self.codec.compress(self.records())))
+            compress = self.codec.compress_keeping_gil if keep_gil else self.codec.compress
+            compressed = _join((_HEADER_ROOM, compress(self.records())))
             if self.compressed is None:  # or another thread was first, and may have sealed its copy
                 self.compressed = compressed
 
@@ -111,7 +112,7 @@ class ProducerBatch:
         builder = self.builder
         if self.codec is None:
             return builder.seal(producer_id, epoch, sequence)
-        self.compress()
+        self.compress(self.completion.reporter.gil_is_scarce)
         assert self.compressed is not None
         write_header(
             self.compressed, self.codec.id, builder.record_count, builder.base_timestamp,

@@ -21,6 +21,7 @@ _MOST_BATCHES = 128  # between yields; the objects of many more would set off th
 _LONGEST_LOAN = 0.1
 _MOST_LEFT_FOR_SENDER = 3  # enough to keep it busy while it waits for the GIL
 _OVERDUE = 0.0002
+_STEP_ASIDE = 10e-6  # sleep(0) yields only by the kernel's timer slack, which can be turned off
 _MOST_AHEAD = 2 << 20
 _LONGEST_CATCH_UP = 0.1
 
@@ -42,7 +43,7 @@ class Assistant:
         #: Since when, or from when, the sender has work to do.
         self.sender_wanted_at = inf
         self._yielded_at = -inf
-        self._filled_since_drain = self._filled_since_yield = 0
+        self.filled_since_drain = self._filled_since_yield = 0
         self._left_for_sender: list[ProducerBatch] = []
         self._most_ahead = inf
         may_block = config.when_full == "block" and config.max_block_ms >= 1000 * _LONGEST_CATCH_UP
@@ -51,7 +52,7 @@ class Assistant:
 
     def note_drain(self, sender_wanted_at: float) -> None:
         self.sender_wanted_at = sender_wanted_at
-        self._filled_since_drain = 0
+        self.filled_since_drain = 0
 
     def forget_batches(self) -> None:
         """They would keep the journal mapped and open."""
@@ -67,9 +68,9 @@ class Assistant:
             batch, accumulator.just_filled = accumulator.just_filled, None
             if batch is not None:
                 filled = max(batch.cost, _BYTES_BETWEEN_YIELDS // _MOST_BATCHES)
-                self._filled_since_drain += filled
+                self.filled_since_drain += filled
                 self._filled_since_yield = min(
-                    self._filled_since_yield + filled, self._filled_since_drain
+                    self._filled_since_yield + filled, self.filled_since_drain
                 )
                 lent = self._should_compress(batch)
                 if lent:
@@ -82,18 +83,18 @@ class Assistant:
             if lent and batch is not None:
                 self._compress(batch)
             else:
-                sleep(0)
+                sleep(_STEP_ASIDE)
             self._yielded_at = self._clock.now()
-        if may_wait and self._filled_since_drain >= self._most_ahead:
+        if may_wait and self.filled_since_drain >= self._most_ahead:
             self._let_sender_catch_up()
 
     def _let_sender_catch_up(self) -> None:
         """Or each hiccup of the disk would be paid for in memory. A real stall waits only once."""
         give_up_at = monotonic() + _LONGEST_CATCH_UP
-        while self._filled_since_drain >= self._most_ahead:
+        while self.filled_since_drain >= self._most_ahead:
             if monotonic() >= give_up_at:
-                self._filled_since_drain = -self._accumulator.budget.limit
-            sleep(0)
+                self.filled_since_drain = -self._accumulator.budget.limit
+            sleep(_STEP_ASIDE)
 
     def _should_compress(self, batch: ProducerBatch) -> bool:
         if batch.codec is None or batch.attempts or batch.completion.done:

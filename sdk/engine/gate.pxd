@@ -19,7 +19,7 @@ cdef class Gate:
     cdef Clock _clock
     cdef public bint accepting
     cdef readonly Assistant assistant
-    cdef public double sender_due
+    cdef public double sender_due, sender_woken_at
     cdef long long _tick_ms
     cdef bint _has_shortcut
     cdef Topic _latest_topic

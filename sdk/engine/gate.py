@@ -33,6 +33,8 @@ class Gate:
         self.accepting = True
         #: When the sender will next look of its own accord.
         self.sender_due = -inf
+        #: When it was first woken since its last drain.
+        self.sender_woken_at = inf
         self._tick_ms = 0
         sees_records = config.key_serializer, config.value_serializer, config.selector
         self._has_shortcut = sees_records == (None,) * 3 and not accumulator.limits.checks_messages
@@ -95,7 +97,8 @@ class Gate:
 
     def wake_sender(self) -> None:
         self.sender_due = -inf
-        self.assistant.sender_wanted_at = min(self.assistant.sender_wanted_at, self._clock.now())
+        self.sender_woken_at = min(self.sender_woken_at, self._clock.now())
+        self.assistant.sender_wanted_at = min(self.assistant.sender_wanted_at, self.sender_woken_at)
         self._wake_sender()
 
     def _place(self, topic: Topic, draft: Draft, claim: Claim | None) -> Delivery | None:

@@ -6,7 +6,8 @@ from ..runtime.clock cimport Clock
 from ..transport.base cimport Delivered
 from .gate cimport Gate
 
-cdef double _LONGEST_POLL
+cdef double _LONGEST_POLL, _LEAST_LATE
+cdef long long _LIGHT_DRAIN
 
 
 @cython.final
@@ -16,14 +17,17 @@ cdef class Turn:
     cdef Dispatcher _dispatcher
     cdef Clock _clock
     cdef double _timeout, _lead, _longest_lead
+    cdef int _late_turns
     cdef bint _on_real_time
     cdef readonly list wanting_quiet
 
     @cython.locals(
         gate=Gate, dispatcher=Dispatcher, accumulator=Accumulator, now=double, due=double,
-        wanting_quiet=Py_ssize_t,
+        wanting_quiet=Py_ssize_t, is_light=bint,
     )
     cpdef take(self, events)
-    @cython.locals(now=double, lead=double, timeout=double, late=double)
-    cdef _poll(self, double began, double due)
+    @cython.locals(now=double, lead=double, timeout=double, wanted_at=double)
+    cdef _poll(self, double due, double began)
+    @cython.locals(is_late=bint, turns=int, scarce=bint)
+    cdef _note_lateness(self, double lateness)
     cdef _routes_to_ask(self, double now)

@@ -1,6 +1,7 @@
 """One turn of the sender's loop: apply the transport's answers, expire, drain, submit, poll."""
 
 from collections.abc import Callable, Sequence
+from math import inf
 from sys import getswitchinterval
 from typing import TYPE_CHECKING
 
@@ -13,6 +14,8 @@ if TYPE_CHECKING:
 
 _LONGEST_POLL = 3600.0
 _LONGEST_LEAD = 0.005
+_LEAST_LATE = 0.001
+_LIGHT_DRAIN = 256 << 10
 
 
 class Turn:
@@ -28,6 +31,7 @@ class Turn:
         self._timeout = engine.expiry.timeout
         self._lead = 0.0
         self._longest_lead = min(getswitchinterval(), _LONGEST_LEAD)
+        self._late_turns = 0  # a bit for each of the last eight
         self._on_real_time = type(engine.clock) is Clock
         #: Each is set after the next turn that finds nothing to do.
         self.wanting_quiet: list[Flag] = []
@@ -54,7 +58,8 @@ class Turn:
             shipments = dispatcher.drain(now, self._lead)
             topics = self._routes_to_ask(now)
             due = min(accumulator.due, accumulator.oldest + self._timeout, self._routes.due)
-            gate.sender_due = due
+            gate.sender_due, gate.sender_woken_at = due, inf
+            is_light = gate.assistant.filled_since_drain < _LIGHT_DRAIN
             gate.assistant.note_drain(now if shipments else due)
             wanting_quiet = len(self.wanting_quiet)
         finally:
@@ -64,26 +69,33 @@ class Turn:
         if shipments:
             self._transport.submit(shipments)
         if not wanting_quiet:
-            return self._poll(now, due)
+            return self._poll(due, now if is_light else inf)
         events = self._transport.poll(0)
         if not (events or shipments or topics) and due > self._clock.now():
             for _ in range(wanting_quiet):
                 self.wanting_quiet.pop(0).set()
         return events
 
-    def _poll(self, began: float, due: float) -> Sequence[Event]:
-        """Poll until `due`, and notice if busy application threads make us wait for the GIL.
-
-        Then every sleep ends one switch interval late, so the next is cut short by as much.
-        """
+    def _poll(self, due: float, began: float) -> Sequence[Event]:
+        """`began` is when this turn did, if its work should have taken next to no time."""
         now = self._clock.now()
         lead = self._lead if due == self._gate.accumulator.due else 0.0
         timeout = min(max(due - now - lead, 0.0), _LONGEST_POLL)
         events = self._transport.poll(timeout)
         if self._on_real_time:
-            late = max(now - began, self._clock.now() - now - timeout)
-            self._lead = self._longest_lead if late >= self._longest_lead else 0.0
+            wanted_at = max(now, min(now + timeout, self._gate.sender_woken_at))
+            self._note_lateness(max(now - began, self._clock.now() - wanted_at))
         return events
+
+    def _note_lateness(self, lateness: float) -> None:
+        """Under busy threads every sleep ends a switch interval late, so each is cut short by it.
+
+        One late turn may be just a pause of the machine or the garbage collector.
+        """
+        is_late = lateness >= max(self._longest_lead, _LEAST_LATE)
+        self._late_turns = turns = (self._late_turns << 1 | is_late) & 0xFF
+        self._gate.accumulator.reporter.gil_is_scarce = scarce = turns & (turns - 1) != 0
+        self._lead = self._longest_lead if scarce else 0.0
 
     def _routes_to_ask(self, now: float) -> Sequence[str]:
         while self._dispatcher.stale_topics:

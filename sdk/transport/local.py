@@ -53,7 +53,7 @@ class LocalTransport(Transport):
         self._events: list[Event] = []
         self._bell = Bell()
         self._files = self.store._site.fs
-        self._reporter: Reporter | None = None
+        self._reporter = Reporter()  # until `attach`
         self._partition_counts: dict[str, int] = {}
         self._delays = Delays(self.store)
         self._appender = Appender(self.store, self.journal, self._delays)
@@ -99,6 +99,7 @@ class LocalTransport(Transport):
         if self._lookout.trouble is not None and (obstacle := self._lookout.obstacle()):
             self._events += [failed(shipment.batches, obstacle) for shipment in shipments]
         else:
+            self._files.keeps_gil = self._reporter.gil_is_scarce
             self._appender.append(shipments, self._events)
 
     def poll(self, timeout: float | None) -> Sequence[Event]:
@@ -109,9 +110,9 @@ class LocalTransport(Transport):
                 self._keep_house()
             self._lookout.chore.start()  # this late, so that a short-lived producer is spared it
         elif not self._events:
-            reporter, back_to_back = self._reporter, False
-            if reporter is not None and reporter.caller_hovered:
-                reporter.caller_hovered = False
+            back_to_back = False
+            if self._reporter.caller_hovered:
+                self._reporter.caller_hovered = False
                 back_to_back = self._bell.hover()  # whoever waits for each record sends the next
             self._files.keep_log_open(back_to_back)
             self._bell.wait(longest if timeout is None else min(timeout, longest))

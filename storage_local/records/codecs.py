@@ -8,8 +8,9 @@ import struct
 import threading
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from functools import cache
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import cache, partial
 from importlib import import_module
 from io import SEEK_END, BytesIO
 from typing import Any, ClassVar
@@ -28,6 +29,10 @@ class Codec(ABC):
 
     @abstractmethod
     def compress(self, data: Bytes) -> bytes: ...
+
+    def compress_keeping_gil(self, data: Bytes) -> bytes:
+        """For when getting the GIL back would take longer than the work. Only lz4 can."""
+        return self.compress(data)
 
     @abstractmethod
     def _pieces(self, data: memoryview) -> Iterator[Bytes]:
@@ -154,12 +159,25 @@ class _Lz4(Codec):
     )
     _STORED_RAW = 1 << 31
     _END_MARK = bytes(4)
+    _MOST_WITH_GIL = 1 << 20  # about 2 ms of work
 
     def __init__(self) -> None:
-        self._block = self._import("lz4.block", extra=False)
+        self._pack = partial(self._import("lz4.block", extra=False).compress, store_size=False)
         self._frame = self._import("lz4.frame", extra=False)
+        self._pack_keeping_gil: Callable[[Bytes], bytes] = self._pack
+        with suppress(ImportError):  # a Python without ctypes
+            from .lz4_block import compress_keeping_gil
+
+            self._pack_keeping_gil = compress_keeping_gil
 
     def compress(self, data: Bytes) -> bytes:
+        return self._framed(data, self._pack)
+
+    def compress_keeping_gil(self, data: Bytes) -> bytes:
+        is_brief = len(data) <= self._MOST_WITH_GIL
+        return self._framed(data, self._pack_keeping_gil if is_brief else self._pack)
+
+    def _framed(self, data: Bytes, pack: Callable[[Bytes], bytes]) -> bytes:
         # lz4.frame gives up the GIL twice a call and lz4.block once, so we write the frame.
         size = len(data)
         for block_size, header in self._HEADERS:  # noqa: B007
@@ -169,7 +187,7 @@ class _Lz4(Codec):
         parts: list[Bytes] = [header]
         for start in range(0, size, block_size):
             raw = view[start : start + block_size]
-            packed = self._block.compress(raw, store_size=False)
+            packed = pack(raw)
             if len(packed) < len(raw):
                 parts += (len(packed).to_bytes(4, "little"), packed)
             else:

@@ -8,6 +8,7 @@ import pytest
 import zstandard
 
 from storage_local.errors import CodecError, InvalidBatchError
+from storage_local.records import lz4_block
 from storage_local.records.codecs import CODEC_NAMES, get_codec
 
 TEXT = b"".join(b"line %d\n" % number for number in range(30_000))
@@ -20,6 +21,17 @@ def test_lz4_blocks_are_independent_as_java_needs(size):
     frame = get_codec("lz4").compress(data)
     assert not lz4.frame.get_frame_info(frame)["block_linked"]
     assert lz4.frame.decompress(frame) == data
+
+
+@pytest.mark.parametrize("hidden", [False, True])
+@pytest.mark.parametrize("size", [1, 13, 4096, 64 << 10, 1 << 20, (1 << 20) + 1])
+def test_lz4_frames_made_with_the_gil_kept_are_read_by_the_library(monkeypatch, size, hidden):
+    if hidden:
+        monkeypatch.setattr(lz4_block, "_compress_default", None)
+    for data in ((TEXT * 4)[:size], random.Random(size).randbytes(size)):
+        frame = get_codec("lz4").compress_keeping_gil(memoryview(data))
+        assert lz4.frame.decompress(frame) == data
+        assert len(frame) < 1.1 * len(get_codec("lz4").compress(data))
 
 
 def test_snappy_has_the_framing_that_java_writes():

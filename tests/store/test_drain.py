@@ -41,15 +41,18 @@ def test_the_twins_summarize_damaged_bytes_alike():
 
 
 @twins
-def test_each_write_succeeds_or_fails_alone(drain, tmp_path):
+@pytest.mark.parametrize("keeps_gil", [False, True])
+def test_each_write_succeeds_or_fails_alone(drain, tmp_path, keeps_gil):
+    writer = drain.FileWriter()
+    writer.keeps_gil = keeps_gil
     file, missing = str(tmp_path / "é\udcff"), str(tmp_path / "missing")
     open(file, "x").close()
     pieces = [b"%d" % n for n in range(3000)]
-    assert drain.FileWriter().write_files(
+    assert writer.write_files(
         [
             (missing, 0, [b"a"], False, False),
             (file, 1, [b"a"], True, False),
-            (file, 0, [b"", *pieces, b""], True, True),
+            (file, 0, [b"", *pieces, b""], True, not keeps_gil),
             (file, 0, [bytearray(b"!")], False, False),
             (file, 0, [], False, False),
         ]
