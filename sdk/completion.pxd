@@ -8,7 +8,7 @@ cdef class Reporter:
     cdef readonly Mutex lock
     cdef readonly object callbacks
     cdef readonly dict unseen
-    cdef public bint inherited, answers_at_once, caller_hovered, gil_is_scarce
+    cdef public bint inherited, answers_at_once, caller_waited, gil_is_scarce
     cdef public object pass_time
 
 

@@ -25,7 +25,8 @@ class Reporter:
         self.inherited = False
         #: Set if a record is stored in less time than a thread takes to sleep and wake.
         self.answers_at_once = False
-        self.caller_hovered = False
+        #: Whoever waits for one record is likely to send the next at once.
+        self.caller_waited = False
         #: Busy threads make the sender wait for the GIL, so it keeps it for brief work.
         self.gil_is_scarce = False
         #: A target for tests replaces `until` with this, to run its own clock while a caller waits.

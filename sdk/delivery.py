@@ -48,8 +48,10 @@ class Delivery:
 
     def exception(self, timeout: float | None = None) -> DeliveryError | None:
         """Wait as `result` does. Return the error, or None if the record was stored."""
-        if self._completion.reporter.answers_at_once and timeout != 0:
-            self._hover()
+        if not self._completion.done and timeout != 0:
+            self._completion.reporter.caller_waited = True
+            if self._completion.reporter.answers_at_once:
+                self._hover()
         if not self._completion.done and not block_on(
             partial(self._wait, deadline=deadline_after(timeout))
         ):
@@ -126,7 +128,7 @@ class Delivery:
 
     def _hover(self) -> None:
         reporter = self._completion.reporter
-        if self._completion.done or reporter.inherited:
+        if reporter.inherited:
             return
         bell = Bell()
         reporter.lock.acquire()
@@ -136,7 +138,6 @@ class Delivery:
             self._completion.add_wake(bell.ring)
         finally:
             reporter.lock.release()
-        reporter.caller_hovered = True
         bell.hover()
         if not self._completion.done:
             with reporter.lock:

@@ -5,15 +5,14 @@ long it is willing to sleep. A facade sleeps in its own way, and may resume it e
 """
 
 from collections.abc import Callable, Generator
-from contextlib import closing, suppress
-from functools import partial
+from contextlib import closing
 from math import inf
-from queue import Empty, SimpleQueue
 from time import monotonic
 from typing import TypeVar
 
 from ..config.checks import wrong_type
 from ..errors import InvalidValueError
+from .bell import Bell
 
 T = TypeVar("T")
 
@@ -26,16 +25,15 @@ _LONGEST_SLEEP = 3600.0
 
 def block_on(start: Callable[[Wake], Wait[T]]) -> T:
     """Run a wait on this thread."""
-    wakes: SimpleQueue[None] = SimpleQueue()
-    with closing(start(partial(wakes.put, None))) as wait:
+    bell = Bell()
+    with closing(start(bell.ring)) as wait:
         while True:
             try:
                 seconds = next(wait)
             except StopIteration as end:
                 result: T = end.value
                 return result
-            with suppress(Empty):
-                wakes.get(True, seconds)
+            bell.wait(seconds)
 
 
 def until(condition: Callable[[], object], deadline: float) -> Wait[bool]:

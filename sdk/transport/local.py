@@ -111,9 +111,9 @@ class LocalTransport(Transport):
             self._lookout.chore.start()  # this late, so that a short-lived producer is spared it
         elif not self._events:
             back_to_back = False
-            if self._reporter.caller_hovered:
-                self._reporter.caller_hovered = False
-                back_to_back = self._bell.hover()  # whoever waits for each record sends the next
+            if self._reporter.caller_waited:
+                self._reporter.caller_waited = False
+                back_to_back = self._bell.hover()
             self._files.keep_log_open(back_to_back)
             self._bell.wait(longest if timeout is None else min(timeout, longest))
         events, self._events = self._events, []

@@ -71,9 +71,7 @@ def test_a_stalled_write_does_not_keep_the_gil(tmp_path):
 def test_a_caller_steps_aside_with_a_real_sleep(tmp_path, monkeypatch):
     """Where the timer slack is zero, sleep(0) is over before the sender has woken."""
     sleeps, sleep = [], assistant.sleep
-    monkeypatch.setattr(
-        assistant, "sleep", lambda time: sleeps.append(time) or sleep(time)
-    )
+    monkeypatch.setattr(assistant, "sleep", lambda time: sleeps.append(time) or sleep(time))
     with Producer(tmp_path) as producer:
         while not sleeps:
             producer.send("t", bytes(1000))
