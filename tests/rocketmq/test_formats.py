@@ -8,10 +8,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sdk.transport.rocketmq import packing, remoting
-from sdk.transport.rocketmq.entries import MessageIds
+from sdk.transport.rocketmq.entries import MessageIds, encode_properties
 from sdk.transport.rocketmq.routes import Route, TopicRoute, parse_route
+from storage_local.records.record import Record
 from tests.support.rocketmq_wire import json_frame, parse_request
 from tests.support.twins import each_twin
+
+NULL_FIELD = b'{"code":0,"opaque":1,"flag":1,"extFields":{"k":null}}'
 
 
 def test_a_request_reads_back_in_the_fake_and_in_our_decoder():
@@ -44,7 +47,9 @@ def test_a_damaged_frame_is_a_command_or_a_value_error(binary, at, insert, cut):
     assert command.explain().isprintable()
 
 
-@pytest.mark.parametrize("header", [b"[]", b"{}", b'{"code":1e999}', b"[" * 100_000])
+@pytest.mark.parametrize(
+    "header", [b"[]", b"{}", b"null", b'{"code":1e999}', b"[" * 100_000, NULL_FIELD]
+)
 def test_json_of_the_wrong_shape_is_a_value_error(header):
     with pytest.raises(ValueError, match="malformed"):
         remoting.decode(struct.pack(">i", len(header)) + header)
@@ -81,6 +86,15 @@ def test_ids_never_repeat_and_hold_the_time_since_the_month_began():
         new = {id_format % number for number in range(first, first + count)}
         assert {len(each) for each in new} == {32} and not new & seen
         seen |= new
+
+
+def test_each_message_has_its_own_id_and_time():
+    times = [7, 7, 8, 8, 7, 9] * 100
+    records = [Record(0, time, None, b"v", []) for time in times]
+    assert encode_properties(records, b"AB%012X", 0xFFFE, 7) == [
+        b"UNIQ_KEY\1AB%012X" % number + (b"" if time == 7 else b"\2forebay.timestamp_ms\1%d" % time)
+        for number, time in enumerate(times, 0xFFFE)
+    ]
 
 
 def route_body(name="a", address="127.0.0.1:1", queues=2):

@@ -4,7 +4,6 @@ import os
 import struct
 import time
 import zlib
-from collections.abc import Iterable
 
 from storage_local.records.codecs import MAX_DECOMPRESSED_SIZE, get_codec
 from storage_local.records.record import Record
@@ -23,6 +22,7 @@ _WIDE_BORN_HOST, _WIDE_STORE_HOST = 0x10, 0x20
 _LOG_ENTRY_START = struct.Struct(">I28xIq")  # magic to born time, from the entry's fifth byte
 _LONG_TOPIC_MAGIC = 0xDAA320AB
 _TIMESTAMP = f"\x02{TIMESTAMP_PROPERTY}\x01%d".encode()
+_HEX = [b"%02X" % byte for byte in range(256)]
 
 
 class MessageIds:
@@ -51,20 +51,30 @@ class MessageIds:
 
 
 def encode_properties(
-    records: Iterable[Record], id_format: bytes, first_id: int, born_ms: int
+    records: list[Record], id_format: bytes, first_id: int, born_ms: int
 ) -> list[bytes]:
-    """Each record's properties. `rules` has seen to it that they need no escaping."""
-    start = b"UNIQ_KEY\x01" + id_format
+    """Each record's properties. `rules` has seen to it that they need no escaping.
+
+    Formatting costs more than all the rest, so neighbours share what they can.
+    """
     encoded = []
-    for number, record in enumerate(records, first_id):
-        properties = start % number
+    number, stem = first_id, b""
+    timestamp_ms, timestamp = born_ms, b""
+    for record in records:
+        if not (stem and number & 0xFF):
+            stem = b"UNIQ_KEY\x01" + (id_format % number)[:-2]
+        properties = stem + _HEX[number & 0xFF]
+        number += 1
         if record.key is not None:
             properties += b"\x02KEYS\x01" + record.key
-        if record.timestamp_ms != born_ms:
-            properties += _TIMESTAMP % record.timestamp_ms
-        for name, value in record.headers:
-            label = b"TAGS" if name == TAG_HEADER else name.encode()
-            properties += b"\x02%b\x01%b" % (label, value or b"")
+        if record.timestamp_ms != timestamp_ms:
+            timestamp_ms = record.timestamp_ms
+            timestamp = b"" if timestamp_ms == born_ms else _TIMESTAMP % timestamp_ms
+        properties += timestamp
+        if record._flat_headers:
+            for name, value in record.headers:
+                label = b"TAGS" if name == TAG_HEADER else name.encode()
+                properties += b"\x02%b\x01%b" % (label, value or b"")
         encoded.append(properties)
     return encoded
 

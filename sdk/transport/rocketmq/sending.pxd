@@ -1,6 +1,9 @@
 cimport cython
 
+from storage_local.records.record cimport Record
+
 from .connection cimport Call, Connection
+from .entries cimport encode_properties
 
 
 @cython.final
@@ -35,7 +38,9 @@ cdef class Send(Call):
 
     @cython.locals(bodies=list, properties=list, fields=dict)
     cpdef request(self)
-    @cython.locals(progress=_Progress, records=list, properties=list, bodies=list, first=bytes)
+    @cython.locals(
+        progress=_Progress, records=list, record=Record, properties=list, bodies=list, first=bytes
+    )
     cdef tuple _next_messages(self)
     @cython.locals(to=Destination, progress=_Progress)
     cpdef answered(self, reply)
