@@ -179,7 +179,7 @@ def _batch_fields(batch: StoredBatch) -> dict[str, object]:
         "records": header.record_count,
         "position": batch.position,
         "size": header.size,
-        "codec": _CODECS.get(codec, codec),
+        "compression_type": _CODECS.get(codec, codec),
         "max_timestamp_ms": header.max_timestamp,
         "crc": f"{header.crc:08x}",
     }

@@ -70,7 +70,7 @@ def _partitions(store: Store, topic: Topic) -> list[dict[str, int]]:
             "partition": number,
             "start_offset": store.start_offset(topic.name, number),
             "end_offset": store.end_offset(topic.name, number),
-            "bytes": store.size(topic.name, number),
+            "size": store.size(topic.name, number),
         }
         for number in range(topic.num_partitions)
     ]
@@ -80,9 +80,9 @@ def _summary(store: Store, topic: Topic) -> _Row:
     partitions = _partitions(store, topic)
     return {
         "topic": topic.name,
-        "partitions": topic.num_partitions,
+        "num_partitions": topic.num_partitions,
         "offsets": sum(found["end_offset"] - found["start_offset"] for found in partitions),
-        "bytes": sum(found["bytes"] for found in partitions),
+        "size": sum(found["size"] for found in partitions),
         **{name: getattr(topic, name) for name in SETTINGS},
     }
 

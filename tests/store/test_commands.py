@@ -62,7 +62,8 @@ def test_dump_shows_batches_and_records_as_text(forebay, store, path):
     store.append("t", 0, batch(b"\x1b[2Jone\n", b"\xff", key="é".encode(), codec=3))
     lines = forebay("dump", path, "--records").splitlines()
     assert lines[0] == str(log_files(path)[0])
-    assert "base_offset=0 last_offset=1 records=2" in lines[1] and "codec=lz4" in lines[1]
+    assert "base_offset=0 last_offset=1 records=2" in lines[1]
+    assert "compression_type=lz4" in lines[1]
     assert lines[2].split() == [
         "offset=0",
         f"timestamp_ms={T0}",
@@ -111,7 +112,7 @@ def test_topics_through_a_topics_life(forebay, store, path):
     heading, row = (line.split() for line in forebay("topics", path).splitlines())
     assert (
         dict(zip(heading, row, strict=True)).items()
-        >= {"topic": "t", "partitions": "2", "offsets": "40", "retention_ms": "none"}.items()
+        >= {"topic": "t", "num_partitions": "2", "offsets": "40", "retention_ms": "none"}.items()
     )
     forebay("topics", path, "t", "--alter", "--num-partitions", 3, "--retention-ms", 1)
     assert forebay("topics", path, "--apply-retention", "--json")[0]["deleted"] > 0
