@@ -12,8 +12,13 @@ import click
 
 from storage_local.records.tags import parse_tags
 
+from .reporting import warn
+
 _UNITS_MS = {"ms": 1, "s": 1000, "m": 60_000, "h": 3_600_000, "d": 86_400_000}
 _PART = re.compile(r"([0-9]{1,12}(?:\.[0-9]{1,12})?) ?(ms|s|m|h|d) ?")
+# Seconds, and dates from 2026 to 202601310930. As milliseconds they would all fall in the 1970s.
+_NOT_MILLISECONDS = re.compile(r"[0-9]{8}|[0-9]{10}|20[0-9]{2}([0-9]{2}|[0-9]{8})?")
+_DIGITS_OF_NOW = 13
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MILLISECOND = timedelta(milliseconds=1)
 
@@ -27,10 +32,11 @@ def duration_ms(text: str) -> int:
 
 def moment_ms(text: str) -> int:
     text = text.strip()
-    if re.fullmatch("[0-9]{1,18}", text):
-        if len(text) in (8, 10, 14):  # these would all be read as some time in 1970, or in 2600
+    if re.fullmatch("[0-9]+", text):
+        if len(text) > _DIGITS_OF_NOW or _NOT_MILLISECONDS.fullmatch(text):
             raise ValueError(
-                f"{text} looks like seconds or a date: give milliseconds, or write 2026-01-31"
+                f"{text} looks like a date, or a time in another unit: give milliseconds since "
+                "1970, or write 2026-01-31"
             )
         return int(text)
     if _PART.match(text):
@@ -56,7 +62,10 @@ def _durations_ms(text: str) -> list[int]:
 
 
 def _checked_tags(text: str) -> str:
-    parse_tags(text)
+    # Such a tag is legal. But if a list was meant, a group would pass over every record unawares.
+    for tag in sorted(parse_tags(text) or ()):
+        if "," in tag or "|" in tag:
+            warn(f"{tag!r} is taken as one tag; join several with ||")
     return text
 
 

@@ -3,7 +3,7 @@ import time
 
 import pytest
 
-from sdk.cli.flag_types import duration_ms, moment_ms
+from sdk.cli.flag_types import FILTER, duration_ms, moment_ms
 from tests.support.command import forebay, started
 from tests.support.messaging import park, values
 from tests.support.programs import eventually
@@ -27,9 +27,23 @@ def test_durations_and_times_as_people_type_them():
     for text in ("", "30", "-1s", "5x", "1s junk"):
         with pytest.raises(ValueError, match="not a duration"):
             duration_ms(text)
-    for text in ("", "yesterday", "01/02/2024", "1700000000", "20231114", "0001-01-01T00:00+05"):
-        with pytest.raises(ValueError, match=r"not a time|looks like seconds"):
+    for text in ("", "yesterday", "01/02/2024", "0001-01-01T00:00+05"):
+        with pytest.raises(ValueError, match="not a time"):
             moment_ms(text)
+
+
+def test_a_date_or_another_unit_is_not_taken_for_milliseconds():
+    dates = "2023", "202311", "20231114", "202311142213", "20231114221320"
+    for text in (*dates, "1700000000", f"{T0}000", f"{T0}000000"):
+        with pytest.raises(ValueError, match="looks like a date, or a time in another unit"):
+            moment_ms(text)
+    assert [moment_ms(text) for text in ("0", "1500", "946684800000")] == [0, 1500, 946684800000]
+
+
+@pytest.mark.parametrize(("text", "warns"), [("A,B", True), ("A | B", True), ("A || B", False)])
+def test_tags_that_are_joined_in_another_way_bring_a_warning(text, warns, capsys):
+    assert FILTER.convert(text, None, None) == text
+    assert ("is taken as one tag" in capsys.readouterr().err) == warns
 
 
 def test_filter_replay_and_query(new_producer, path):
