@@ -96,12 +96,25 @@ def _translate(dotted: str, value: Any) -> dict[str, Any]:
             f"{dotted} names the class {value}, which Forebay cannot run; remove it, and send "
             f"bytes or text, or give {name} a Python function"
         )
+    if name == "selector" and isinstance(value, str):
+        return {name: _selector_named(value)}
     if name in OPTIONS:
         return {name: _checked(name, value)}
     if foreign.is_for_consumers(name):  # one file often serves both kinds of client
         _warn(f"ignoring {dotted}, which is a consumer's option")
         return {}
     raise _unknown(dotted)
+
+
+def _selector_named(text: str) -> object:
+    from ..routing import ByHash, Crc32, Murmur2, Random, RoundRobin, Sticky
+
+    kinds = ByHash, Crc32, Murmur2, Random, RoundRobin, Sticky  # those that need no argument
+    for kind in kinds:
+        if kind.__name__.lower() == text.lower():
+            return kind()
+    listed = ", ".join(kind.__name__ for kind in kinds)
+    raise InvalidValueError(f"selector must be one of {listed}, not {text!r}")
 
 
 def _warn(message: str) -> None:

@@ -2,7 +2,7 @@ import pytest
 
 from sdk.config.build import build_config, options_from_dotted
 from sdk.errors import InvalidTypeError, InvalidValueError, UnknownOptionError
-from sdk.routing import Crc32, RoundRobin, Sticky
+from sdk.routing import ByHash, Crc32, RoundRobin, Sticky
 
 FROM_A_JAVA_SERVICE = r"""
 # Connection
@@ -114,3 +114,10 @@ def test_a_files_faults_come_together_with_their_lines_and_no_secret(tmp_path):
 def test_a_config_of_another_type_is_refused():
     with pytest.raises(InvalidTypeError, match="config must be a mapping or the path"):
         options_from_dotted([("linger.ms", "5")])
+
+
+def test_a_selector_may_be_given_by_name():
+    for text, kind in {"ByHash": ByHash, "roundrobin": RoundRobin}.items():
+        assert type(options_from_dotted({"selector": text})["selector"]) is kind
+    with pytest.raises(InvalidValueError, match=r"one of ByHash, .*Sticky, not 'hash'"):
+        options_from_dotted({"selector": "hash"})
