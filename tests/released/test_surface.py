@@ -28,7 +28,8 @@ MODULES = (
 PROTOCOLS = ("__enter__", "__aenter__", "__await__", "__iter__")
 JSON_OUTPUTS = (
     "consume DIR t", "query DIR t k", "release DIR", "transactions DIR", "dump DIR t --records",
-    "topics DIR", "topics DIR t", "verify DIR",
+    "dump DIR t --indexes", "topics DIR", "topics DIR t", "topics DIR --apply-retention",
+    "verify DIR",
 )  # fmt: skip
 
 
@@ -116,14 +117,21 @@ def flags():
 
 
 def json_fields(directory):
-    with Producer(directory) as producer:
-        producer.send("t", b"value", key=b"k")
-        producer.send_half("t", b"undecided")
+    stores = f"{directory}/partitioned", f"commitlog:{directory}/commitlog"
+    for store in stores:
+        with Producer(store, batching=False) as producer:
+            for _ in range(3):  # enough for an entry in a sparse index
+                producer.send("t", bytes(8192), key=b"k")
+            producer.send_half("t", b"undecided")
     for line in JSON_OUTPUTS:
-        words = [directory if word == "DIR" else word for word in line.split()]
-        printed = CliRunner().invoke(cli.forebay, [*words, "--json"], catch_exceptions=False).stdout
-        fields = {field for row in printed.splitlines() for field in json.loads(row)}
+        fields = {field for store in stores for row in json_rows(line, store) for field in row}
         yield from (f"forebay {line} --json gives {field}" for field in sorted(fields))
+
+
+def json_rows(line, store):
+    words = [store if word == "DIR" else word for word in line.split()]
+    printed = CliRunner().invoke(cli.forebay, [*words, "--json"], catch_exceptions=False).stdout
+    return map(json.loads, printed.splitlines())
 
 
 def surface():
