@@ -1,5 +1,6 @@
 """How long a fresh interpreter takes to import the producer, beside aiokafka."""
 
+import os
 import subprocess
 import sys
 from functools import partial
@@ -11,7 +12,8 @@ STATEMENTS = ("from sdk import Producer", "import aiokafka")
 
 def seconds(statement: str) -> float:
     code = f"from time import perf_counter as now; t = now(); {statement}; print(now() - t)"
-    return float(subprocess.check_output([sys.executable, "-c", code]))
+    caching = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}  # or one side might compile each time
+    return float(subprocess.check_output([sys.executable, "-c", code], env=caching))
 
 
 if __name__ == "__main__":
