@@ -246,9 +246,11 @@ cdef class FileWriter:
         _close_kept(&self._kept)
 
     def keep_log_open(self, bint keeping):
+        cdef OpenFile kept
         self._keeping = keeping
-        if not keeping:
-            _close_kept(&self._kept)
+        if not keeping and self._kept.fd >= 0:
+            kept, self._kept = self._kept, _NO_FILE
+            _let_go(&kept)
 
     def write_files(self, writes):
         cdef OpenFile kept = self._kept
@@ -259,7 +261,14 @@ cdef class FileWriter:
             if self._keeping and self._kept.fd < 0:
                 self._kept = kept
             else:
-                _close_kept(&kept)
+                _let_go(&kept)
+
+
+cdef void _let_go(OpenFile *kept) noexcept:
+    """A close can wait for the disk: the last one of a deleted segment frees all its blocks."""
+    if kept.fd >= 0:
+        with nogil:
+            _close_kept(kept)
 
 
 cdef list _write_files(writes, OpenFile *kept, bint may_keep, bint keeps_gil):

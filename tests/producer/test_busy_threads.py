@@ -68,6 +68,24 @@ def test_a_stalled_write_does_not_keep_the_gil(tmp_path):
     assert run(program, tmp_path / "log", under=stall).stdout == "0 []\n4 [None]\n"
 
 
+@needs_compiled(drain)
+@pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
+def test_a_stalled_close_of_the_kept_log_does_not_keep_the_gil(tmp_path):
+    program = """
+        import threading
+        from storage_local.drain import FileWriter
+        writer, steps = FileWriter(), []
+        writer.keep_log_open(True)
+        writer.write_files([(path, 0, [b"x"], True, False)])
+        sys.setswitchinterval(600)  # so that this thread runs only if the other lets go
+        threading.Thread(target=lambda: steps.append(writer.keep_log_open(False))).start()
+        print(steps)
+    """
+    (log := tmp_path / "log").touch()
+    stall = "strace", "-f", "-o", "/dev/null", "-P", log, "-e", "inject=close:delay_enter=1s"
+    assert run(program, log, under=stall).stdout == "[]\n"
+
+
 def test_a_caller_steps_aside_with_a_real_sleep(tmp_path, monkeypatch):
     """Where the timer slack is zero, sleep(0) is over before the sender has woken."""
     sleeps, sleep = [], assistant.sleep
