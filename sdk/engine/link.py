@@ -2,9 +2,11 @@
 
 import os
 import threading
+from types import BuiltinFunctionType
 
 from ..config.checks import wrong_type
 from ..config.producer import Config
+from ..errors import ProducerError
 from ..intake.drafter import Drafter
 from ..transport.base import Transport
 from ..transport.targets import Target, transport_opener
@@ -17,7 +19,7 @@ class Link:
     def __init__(self, target: Target | Transport, config: Config) -> None:
         self._open_transport = transport_opener(target, config)
         self._config = config
-        self.engine = Engine(self._open_transport(), config)
+        self.engine = self._new_engine()
         self.drafter = Drafter(config, self.engine.transport)
 
     def live_engine(self) -> Engine:
@@ -25,7 +27,7 @@ class Link:
         if self.engine.was_open_at_fork:
             with _restarting:
                 if self.engine.was_open_at_fork:
-                    self.engine = Engine(self._open_transport(), self._config)
+                    self.engine = self._new_engine()
         return self.engine
 
     def check_topic(self, topic: str) -> None:
@@ -35,6 +37,14 @@ class Link:
 
     def close_unattended(self) -> None:
         self.engine.close_unattended()
+
+    def _new_engine(self) -> Engine:
+        # Our waits block the whole thread, so a sender that is a greenlet would hang the program.
+        if not isinstance(threading.get_ident, BuiltinFunctionType):
+            raise ProducerError(
+                "the producer needs real threads, but gevent or eventlet has patched `threading`"
+            )
+        return Engine(self._open_transport(), self._config)
 
 
 def _forget_other_threads() -> None:

@@ -7,12 +7,13 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 import urllib.request
 
 import pytest
 
-from sdk import Producer
+from sdk import Producer, ProducerError
 from storage_local import open_store
 from tests.support.programs import ROOT, run, start, stored
 
@@ -213,3 +214,11 @@ def test_gunicorn_with_preload(tmp_path):
     assert len(workers) >= 4
     expected = sorted([b"preloaded", *(b"/%d" % number for number in range(40))])
     assert sorted(stored(tmp_path / "log")) == expected
+
+
+def test_green_threads_are_refused_before_anything_is_made(tmp_path, monkeypatch):
+    real = threading.get_ident
+    with monkeypatch.context() as patch, pytest.raises(ProducerError, match="real threads"):
+        patch.setattr(threading, "get_ident", lambda: real())  # as gevent replaces it
+        Producer(tmp_path / "log")
+    assert not (tmp_path / "log").exists()
