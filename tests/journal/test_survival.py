@@ -241,6 +241,18 @@ def test_retention_syncs_a_journal_once_a_pass_and_looks_anew_at_the_next(path, 
         assert starts_after_a_pass() == [1] * 4
 
 
+def test_retention_after_a_roll_of_the_commit_log_syncs_a_journal_once(tmp_path, monkeypatch):
+    synced = []
+    options = {"num_partitions": 4, "segment_bytes": 4096, "retention_bytes": 0}
+    with Producer(f"commitlog:{tmp_path}", **options) as producer:
+        for number in range(4):
+            producer.send("t", b"x", partition=number).result()
+        monkeypatch.setattr(os, "fsync", lambda fd: synced.append(os.fstat(fd).st_ino))
+        producer.send("t", os.urandom(5000), partition=0).result()
+        (journal,) = tmp_path.glob("journal/*")
+        assert synced.count(journal.stat().st_ino) == 1
+
+
 def test_a_deleted_topic_is_not_brought_back(path):
     leave_in_journal(path, b"x")
     with open_store(path) as store:

@@ -6,6 +6,7 @@ import random
 
 import pytest
 
+from sdk import Producer
 from sdk.transport.kafka.failure import Code
 from sdk.transport.spool.directory import SpoolDirectory
 from storage_local import DiskError, open_store
@@ -294,6 +295,21 @@ def test_only_a_spool_loses_what_has_been_forwarded(store, fake):
     fill(store, 1, first=8)
     forward(store, fake.addresses)
     assert arrived(fake) == list(range(10))
+
+
+def test_a_trim_syncs_a_journal_once_for_all_its_partitions(store, fake, monkeypatch):
+    for topic in "tu":
+        store.append(topic, 0, numbered(0, 2))
+    forward(store, fake.addresses)
+    directory, synced = SpoolDirectory(store), []
+    directory.create(1 << 20)
+    with Producer(store.path) as producer:
+        producer.send("other", b"x").result()
+        (journal,) = store.path.glob("journal/*")
+        monkeypatch.setattr(os, "fsync", lambda fd: synced.append(os.fstat(fd).st_ino))
+        directory.trim(map(store.topic, "tu"))
+        assert synced.count(journal.stat().st_ino) == 1
+    assert [store.start_offset(topic, 0) for topic in "tu"] == [2, 2]
 
 
 def test_a_full_disk_still_drains(tmp_path, fake):

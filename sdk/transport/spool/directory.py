@@ -116,9 +116,7 @@ class SpoolDirectory:
         """Delete the segments that have been forwarded. The store holds back the rest."""
         if self.max_bytes() is None:  # it is no spool now, so nothing would be held back
             return
-        keep_nothing = [evolve(topic, retention_bytes=0) for topic in topics]
-        with self.store._locked():
-            self.store._live_layout.apply_retention(keep_nothing, 0)
+        self.store._retain([evolve(topic, retention_bytes=0) for topic in topics], 0)
 
     def set_aside(self, topic: str, partition: int, batch: bytearray) -> None:
         with open_store(self.refused_path, fsync=True) as refused:
