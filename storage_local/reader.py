@@ -98,7 +98,9 @@ class StoreReader:
                 offset = max(offset, replay_offset(self, topic, partition, since_ms))
         batches = self._batches(topic, partition, offset, follow, tags)
         # No interpreted step for each batch, since batches may be tiny.
-        return chain.from_iterable(map(StoredBatch.tagged, batches, repeat(wanted), repeat(offset)))
+        return chain.from_iterable(
+            map(StoredBatch._tagged, batches, repeat(wanted), repeat(offset))
+        )
 
     def read_batches(
         self, topic: str, partition: int, offset: int = 0, *, follow: bool = False
@@ -151,11 +153,11 @@ class StoreReader:
         return self._live_layout.end_offset(found, partition)
 
     @typed_errors
-    def offset_for_time(self, topic: str, partition: int, ms: int) -> int | None:
+    def offset_for_time(self, topic: str, partition: int, since_ms: int) -> int | None:
         """The offset of the first record stamped at or after this time, or None if none is."""
-        check_number("ms", ms, -INT64_MAX)
+        check_number("since_ms", since_ms, -INT64_MAX)
         found = self._topic_with(topic, partition)
-        return self._live_layout.offset_for_time(found, partition, ms)
+        return self._live_layout.offset_for_time(found, partition, since_ms)
 
     @typed_errors
     def size(self, topic: str, partition: int) -> int:

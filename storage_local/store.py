@@ -28,6 +28,8 @@ from .writer import StoreWriter
 if TYPE_CHECKING:  # messaging/ and health.py are imported on first use: few programs need them
     from .messaging.named_reader import Reader
 
+_COMMIT_LOG = "commitlog:"
+
 
 @typed_errors
 def open_store(
@@ -41,13 +43,16 @@ def open_store(
     """Open the store in a directory, which is made if it is missing and `create` is set.
 
     With `fsync`, an append returns only once it would survive power loss. `layout` None keeps an
-    existing store's own and gives a new one "partitioned". `_fs` is for our own tests.
+    existing store's own and gives a new one "partitioned"; "commitlog:PATH" sets it too. `_fs` is
+    for our own tests.
     """
+    if isinstance(path, str):
+        path, layout = _split_target(path, layout)
     if not isinstance(path, str | os.PathLike) or not (name := os.fsdecode(path)) or "\0" in name:
         raise InvalidArgumentError(f"path must name a directory, not {path!r:.60}")
     if layout is not None:
         layout_class(layout)
-    root, fs = os.path.realpath(name), _fs or FileSystem()
+    root, fs = os.path.realpath(os.path.expanduser(name)), _fs or FileSystem()
     is_new = fs.size(root) is None
     if is_new and not create:
         raise StoreError(f"there is no store at {name}: no such directory")
@@ -59,6 +64,17 @@ def open_store(
     if create and (is_new or layout) and not store._marked:
         store._check_writable()
     return store
+
+
+def _split_target(target: str, layout: str | None) -> tuple[str, str | None]:
+    """Read a string as a producer does, so that one setting can serve both."""
+    if target.startswith(_COMMIT_LOG):
+        if layout not in (None, "commitlog"):
+            raise InvalidArgumentError(f"{target!r:.60} cannot have the layout {layout!r:.60}")
+        return target.removeprefix(_COMMIT_LOG), "commitlog"
+    if "://" in target:
+        raise InvalidArgumentError("path must name a local directory, not a cluster")
+    return target, layout
 
 
 class Store(StoreWriter):

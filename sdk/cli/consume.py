@@ -113,7 +113,7 @@ class _Source:
         for partition in self._partitions():
             cursor, start = self._open(partition)
             for batch in chain.from_iterable(iter(cursor.poll, [])):
-                yield partition, batch.tagged(wanted, start)
+                yield partition, batch._tagged(wanted, start)
 
     def follow(self) -> Runs:
         """The partitions in turn, so that a busy one holds up no other. New ones join in."""
@@ -127,7 +127,7 @@ class _Source:
                 cursor, start = places[partition]
                 for batch in cursor.poll():
                     idle = False
-                    yield partition, batch.tagged(wanted, start)
+                    yield partition, batch._tagged(wanted, start)
             sys.stdout.buffer.flush()
             if idle:
                 _pause()

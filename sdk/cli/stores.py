@@ -11,8 +11,6 @@ from storage_local.directory import MARKER
 
 from .reporting import printable
 
-_COMMIT_LOG = "commitlog:"
-
 
 class NoStoreError(click.ClickException):
     """There is no store in the directory, or not yet."""
@@ -22,15 +20,14 @@ def open_directory(directory: str, create: bool = False) -> Store:
     """Unless `create`, a directory that holds no store is an error, not an empty store."""
     if "://" in directory:
         raise click.UsageError("DIR must be a local store, not a cluster")
-    layout = "commitlog" if directory.startswith(_COMMIT_LOG) else None
-    directory = directory.removeprefix(_COMMIT_LOG)
-    if directory and not (create or os.path.exists(directory)):
-        raise NoStoreError(f"there is no store at {directory}: no such directory")
-    store = open_store(directory, create=create, layout=layout)
+    path = os.path.expanduser(directory.removeprefix("commitlog:"))
+    if path and not (create or os.path.exists(path)):
+        raise NoStoreError(f"there is no store at {path}: no such directory")
+    store = open_store(directory, create=create)
     if not (create or os.path.exists(store.path / MARKER) or store.topics()):
         is_inside = os.path.exists(store.path.parent / MARKER)
         hint = f"; try {store.path.parent}" if is_inside else ""
-        raise NoStoreError(f"there is no store at {directory}{hint}")
+        raise NoStoreError(f"there is no store at {path}{hint}")
     return store
 
 

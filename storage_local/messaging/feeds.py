@@ -93,7 +93,7 @@ class Feed:
                 if not self._batches:
                     self.position = self._cursor.offset
                     return None
-                self._records.extend(self._batches[0].tagged(self._tags, self.position))
+                self._records.extend(self._batches[0]._tagged(self._tags, self.position))
                 self._batches.popleft()
             record = self._records[0]
             if not self._holds_retries:

@@ -82,7 +82,7 @@ class StoredBatch:
         """Transaction markers are left out unless `control` is set."""
         return self._decode_stored(from_offset, control)
 
-    def tagged(self, tags: Tags, from_offset: int = 0) -> list[Record]:
+    def _tagged(self, tags: Tags, from_offset: int = 0) -> list[Record]:
         """The records that pass a tag filter."""
         records = self._decode_stored(from_offset, False)
         return records if tags is None else [record for record in records if record.tag in tags]

@@ -9,6 +9,7 @@ import math
 import time
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
+from typing import TYPE_CHECKING
 
 from attrs import evolve
 
@@ -30,6 +31,9 @@ from .census import Census
 from .directory import SpoolDirectory
 from .forwarder import SLICES
 from .service import ForwardingService, check_forwardable
+
+if TYPE_CHECKING:
+    from ...engine.engine import Engine
 
 _log = logging.getLogger("forebay.spool")
 
@@ -71,6 +75,9 @@ class SpoolTransport(Transport):
         self._events: list[Event] = []
         self._routes: dict[str, Routed] = {}
         self._review_at = 0.0
+
+    def attach(self, engine: "Engine") -> None:
+        self._local.attach(engine)
 
     def check_topic(self, topic: str) -> None:
         check_topic_name(topic)
