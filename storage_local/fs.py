@@ -14,12 +14,13 @@ from contextlib import contextmanager, suppress
 
 from . import drain
 from .errors import DiskError, SyncError, disk_error
+from .file_writer import SYNCING, Failure, FileWriter
 from .records.header import Bytes
 
 DRAFT = "forebay.draft"  # the directory may also hold files that are not ours
 
 
-class FileSystem(drain.FileWriter):
+class FileSystem(FileWriter):
     """The real one. Methods raise OSError, except that a failed sync is a SyncError."""
 
     read = staticmethod(drain.read_file)
@@ -127,7 +128,7 @@ class FileSystem(drain.FileWriter):
         self.remove(path)
 
 
-def write_error(path: str, failure: drain.Failure) -> DiskError:
+def write_error(path: str, failure: Failure) -> DiskError:
     stage, number = failure
-    kind = SyncError if stage == drain.SYNCING else DiskError
+    kind = SyncError if stage == SYNCING else DiskError
     return disk_error(OSError(number, os.strerror(number), path), kind)

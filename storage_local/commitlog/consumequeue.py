@@ -11,8 +11,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from operator import itemgetter
 
-from ..drain import Write
 from ..errors import DiskError
+from ..file_writer import Write
 from ..fs import FileSystem, write_error
 from .ledger import NEWEST, NEXT_OFFSET, NUMBER, OFFSET, SIZE, Queue, Unit
 from .units import OFFSETS_PER_SLOT, SLOT, UNIT_SIZE, Run, pack_units, queue_seed, unpack_unit

@@ -1,7 +1,7 @@
 """Write a plan to the log, or leave the log as it was. The store's lock is held."""
 
-from ..drain import OPENING
 from ..errors import DiskError, StoreError, SyncError, disk_error
+from ..file_writer import OPENING
 from ..fs import write_error
 from .log import Log
 from .plan import Part

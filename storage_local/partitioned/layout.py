@@ -9,8 +9,9 @@ from functools import partial
 from itertools import chain
 from typing import TypeVar
 
-from ..drain import OPENING, Write, number_batches
+from ..drain import number_batches
 from ..errors import OffsetGoneError, StoreError, disk_error
+from ..file_writer import OPENING, Write
 from ..fs import DRAFT, write_error
 from ..layout import Buffers, Cursor, Finding, Layout, Report, Site, StoredBatch
 from ..records.tags import Tags

@@ -4,8 +4,9 @@ A writer's fields run ahead of the disk while an append is under way. If anythin
 is thrown away, and its successor learns the truth from the files.
 """
 
-from ..drain import Summary, Write, summarize_batches
+from ..drain import Summary, summarize_batches
 from ..errors import DamageError, DiskError, StoreError, SyncError, disk_error
+from ..file_writer import Write
 from ..layout import Buffers, Site, StoredBatch
 from ..segment import cut_tail, rewrite_tail, warn
 from ..topics import INT64_MAX, Topic

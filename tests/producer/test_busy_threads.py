@@ -8,7 +8,7 @@ import pytest
 
 from sdk import Producer
 from sdk.engine import assistant
-from storage_local import drain
+from storage_local import file_writer
 from tests.support.programs import eventually, run, stored
 from tests.support.twins import needs_compiled
 
@@ -47,12 +47,12 @@ def test_the_sender_keeps_the_gil_only_while_it_is_scarce(tmp_path, codec):
     assert stored(tmp_path) == sent
 
 
-@needs_compiled(drain)
+@needs_compiled(file_writer)
 @pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
 def test_a_stalled_write_does_not_keep_the_gil(tmp_path):
     program = """
         import threading
-        from storage_local.drain import FileWriter
+        from storage_local.file_writer import FileWriter
         writer, results = FileWriter(), []
         writer.keeps_gil = True
         write = [(path, 0, [b"late"], True, False)]
@@ -68,12 +68,12 @@ def test_a_stalled_write_does_not_keep_the_gil(tmp_path):
     assert run(program, tmp_path / "log", under=stall).stdout == "0 []\n4 [None]\n"
 
 
-@needs_compiled(drain)
+@needs_compiled(file_writer)
 @pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
 def test_a_stalled_close_of_the_kept_log_does_not_keep_the_gil(tmp_path):
     program = """
         import threading
-        from storage_local.drain import FileWriter
+        from storage_local.file_writer import FileWriter
         writer, steps = FileWriter(), []
         writer.keep_log_open(True)
         writer.write_files([(path, 0, [b"x"], True, False)])

@@ -10,7 +10,7 @@ from sdk import BufferFullError, DeliveryTimeoutError, Producer, UndeliveredErro
 from sdk.errors import Outcome
 from sdk.runtime.clock import Clock
 from sdk.transport.local import LocalTransport
-from storage_local import drain
+from storage_local import file_writer
 from storage_local.fs import FileSystem
 from tests.support.store import stored, value
 
@@ -32,7 +32,7 @@ def disk(monkeypatch):
     def write_files(writes):
         moving.wait(PATIENCE)
         moving.set()
-        return drain.FileWriter().write_files(writes)
+        return file_writer.FileWriter().write_files(writes)
 
     monkeypatch.setattr(FileSystem, "write_files", staticmethod(write_files))
     yield moving

@@ -4,7 +4,7 @@ import errno
 import os
 from pathlib import Path
 
-from storage_local import SyncError, drain
+from storage_local import SyncError, file_writer
 from storage_local.errors import disk_error
 from storage_local.fs import FileSystem
 
@@ -140,16 +140,16 @@ class FaultyFileSystem(FileSystem):
 
     def _write(self, path, position, buffers, at_end, sync):
         data = b"".join(buffers)
-        stage = drain.OPENING
+        stage = file_writer.OPENING
         try:
             self._strike("open", path)
-            stage = drain.WRITING
+            stage = file_writer.WRITING
             half = len(data) // 2
             if failure := self._put(path, position, data[:half], at_end):
                 return failure
             self._strike("write", path)
             self._put(path, position + half, data[half:], False)
-            stage = drain.SYNCING
+            stage = file_writer.SYNCING
             if sync:
                 self._sync(path)
         except OSError as error:

@@ -1,0 +1,4 @@
+cdef extern from "<fcntl.h>":
+    enum: O_NOFOLLOW
+
+cdef bytes encode_path(path)
