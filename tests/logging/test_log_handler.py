@@ -31,8 +31,9 @@ def logger_for(handler):
 
 def run_script(source, directory, status=0):
     """Return its standard error, and the values that the topic `logs` then has."""
-    ended = subprocess.run(
-        [sys.executable, "-c", f"import logging, os, sys\nif True:{source}", directory],
+    program = f"import logging, os, sys\nif True:{source}"
+    ended = subprocess.run(  # from 3.12 on, Python warns of any fork among threads
+        [sys.executable, "-W", "ignore:This process", "-c", program, directory],
         cwd=Path(__file__).parents[2],
         capture_output=True,
         text=True,
