@@ -27,7 +27,7 @@ class Reporter:
         self.answers_at_once = False
         #: Whoever waits for one record is likely to send the next at once.
         self.caller_waited = False
-        #: Busy threads make the sender wait for the GIL, so it keeps it for brief work.
+        #: Busy threads make the sender wait for the GIL, so it keeps it through this light drain.
         self.gil_is_scarce = False
         #: A target for tests replaces `until` with this, to run its own clock while a caller waits.
         self.pass_time: Callable[[Callable[[], object], Wake, float], Wait[bool]] | None = None

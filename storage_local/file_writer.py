@@ -29,7 +29,9 @@ class FileWriter:
     def keep_log_open(self, keeping: bool) -> None:
         """While appends come back to back, the twin need not open the same log for each.
 
-        Say False before any pause: an open file holds its disk space, and prevents unmounting.
+        It notices at once that the log was deleted or changed size, and within 32 writes that it
+        was renamed. Say False before any pause: an open file holds its disk space, and prevents
+        unmounting.
         """
 
     def write_files(self, writes: Sequence[Write]) -> list[Failure | None]:

@@ -3,10 +3,8 @@
 from cpython.buffer cimport PyBUF_SIMPLE, PyBuffer_Release, PyObject_GetBuffer
 from cpython.mem cimport PyMem_Calloc, PyMem_Free
 from libc.errno cimport EINTR, ESTALE, errno
-from libc.stdint cimport uint64_t
 from libc.stdio cimport SEEK_END
-from libc.string cimport memcmp
-from posix.fcntl cimport AT_FDCWD, O_CLOEXEC, O_NONBLOCK, O_WRONLY
+from posix.fcntl cimport O_CLOEXEC, O_NONBLOCK, O_WRONLY
 from posix.fcntl cimport open as open_file
 from posix.time cimport CLOCK_REALTIME, clock_gettime, timespec
 from posix.types cimport off_t
@@ -19,20 +17,17 @@ cdef extern from "<sys/stat.h>" nogil:
     """
     #ifdef STATX_INO
     /* Not stat(): asking for a file's times makes Linux log the next write's time precisely. */
-    static int look_at(int fd, const char *path, uint64_t *identity, off_t *size) {
+    static off_t size_unless_deleted(int fd) {
         struct statx found;
-        unsigned wanted = STATX_INO | STATX_SIZE;
-        if (statx(fd, path, AT_EMPTY_PATH | AT_SYMLINK_NOFOLLOW, wanted, &found)) return -1;
-        identity[0] = (uint64_t)found.stx_dev_major << 32 | found.stx_dev_minor;
-        identity[1] = found.stx_ino;
-        *size = found.stx_size;
-        return (found.stx_mask & wanted) == wanted ? 0 : -1;
+        unsigned wanted = STATX_NLINK | STATX_SIZE;
+        if (statx(fd, "", AT_EMPTY_PATH, wanted, &found)) return -1;
+        return (found.stx_mask & wanted) == wanted && found.stx_nlink ? (off_t)found.stx_size : -1;
     }
     #else
-    #define look_at(fd, path, identity, size) (-1)
+    #define size_unless_deleted(fd) (-1)
     #endif
     """
-    int look_at(int fd, const char *path, uint64_t *identity, off_t *size)
+    off_t size_unless_deleted(int fd)
 
 cdef extern from "<pthread.h>" nogil:
     ctypedef unsigned long pthread_t
@@ -48,6 +43,7 @@ cdef enum:
     _WRITING = 1
     _SYNCING = 2
     _IOV_MAX = 1024
+    _WRITES_PER_OPENING = 32
     _BRIEF_NS = 1_000_000
     _BRIEF_BYTES = 512 << 10
     _COST_OF_A_FILE = 8 << 10  # opening one takes as long as writing this much
@@ -69,7 +65,7 @@ cdef struct Job:
 
 cdef struct OpenFile:
     int fd
-    uint64_t identity[2]
+    int writes_left
 
 cdef struct Drain:
     Job *jobs
@@ -91,6 +87,7 @@ cdef class FileWriter:
     cdef public bint keeps_gil
     cdef bint _keeping
     cdef OpenFile _kept  # the GIL guards it, so a write takes it away meanwhile
+    cdef object _kept_path
 
     def __cinit__(self):
         self._kept = _NO_FILE
@@ -108,11 +105,14 @@ cdef class FileWriter:
     def write_files(self, writes):
         cdef OpenFile kept = self._kept
         self._kept = _NO_FILE
+        path = writes[0][0] if self._keeping and len(writes) == 1 else None
+        if path != self._kept_path:
+            kept.writes_left = 0
         try:
-            return _write_files(writes, &kept, self._keeping and len(writes) == 1, self.keeps_gil)
+            return _write_files(writes, &kept, path is not None, self.keeps_gil)
         finally:
             if self._keeping and self._kept.fd < 0:
-                self._kept = kept
+                self._kept, self._kept_path = kept, path
             else:
                 _let_go(&kept)
 
@@ -216,23 +216,17 @@ cdef int _write_file(Job *job) noexcept nogil:
 
 
 cdef int _write_kept_file(Job *job, OpenFile *kept) noexcept nogil:
-    """The path is looked up each time, so a log that was deleted or replaced is still noticed."""
-    cdef uint64_t identity[2]
-    cdef off_t size = -1
-    if (
-        kept.fd >= 0
-        and not look_at(AT_FDCWD, job.path, identity, &size)
-        and size == job.position
-        and not memcmp(identity, kept.identity, sizeof(identity))
-    ):
-        return _write_open_file(kept.fd, job)
-    _close_kept(kept)
-    cdef int fd = _open_for(job)
-    if fd < 0:
-        return -fd
-    kept.fd = fd
-    cdef int error = _write_open_file(fd, job)
-    if error or look_at(fd, "", kept.identity, &size):
+    cdef int fd, error
+    if kept.fd >= 0 and kept.writes_left and size_unless_deleted(kept.fd) == job.position:
+        kept.writes_left -= 1
+    else:
+        _close_kept(kept)
+        fd = _open_for(job)
+        if fd < 0:
+            return -fd
+        kept[0] = OpenFile(fd, _WRITES_PER_OPENING - 1)
+    error = _write_open_file(kept.fd, job)
+    if error:
         _close_kept(kept)
     return error
 

@@ -43,7 +43,7 @@ class WriterLock:
             self._depth += 1
             self.threads.acquire()
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
         try:
             self._depth -= 1
             if not self._depth and self._fd >= 0:

@@ -18,8 +18,7 @@ cdef class Assistant:
     cdef public bint ticked
     cdef public double sender_wanted_at
     cdef double _yielded_at, _most_ahead
-    cdef readonly long long filled_since_drain
-    cdef long long _filled_since_yield
+    cdef long long _filled_since_drain, _filled_since_yield
     cdef list _left_for_sender
 
     cpdef note_drain(self, double sender_wanted_at)

@@ -43,7 +43,7 @@ class Assistant:
         #: Since when, or from when, the sender has work to do.
         self.sender_wanted_at = inf
         self._yielded_at = -inf
-        self.filled_since_drain = self._filled_since_yield = 0
+        self._filled_since_drain = self._filled_since_yield = 0
         self._left_for_sender: list[ProducerBatch] = []
         self._most_ahead = inf
         may_block = config.when_full == "block" and config.max_block_ms >= 1000 * _LONGEST_CATCH_UP
@@ -52,7 +52,7 @@ class Assistant:
 
     def note_drain(self, sender_wanted_at: float) -> None:
         self.sender_wanted_at = sender_wanted_at
-        self.filled_since_drain = 0
+        self._filled_since_drain = 0
 
     def forget_batches(self) -> None:
         """They would keep the journal mapped and open."""
@@ -68,9 +68,9 @@ class Assistant:
             batch, accumulator.just_filled = accumulator.just_filled, None
             if batch is not None:
                 filled = max(batch.cost, _BYTES_BETWEEN_YIELDS // _MOST_BATCHES)
-                self.filled_since_drain += filled
+                self._filled_since_drain += filled
                 self._filled_since_yield = min(
-                    self._filled_since_yield + filled, self.filled_since_drain
+                    self._filled_since_yield + filled, self._filled_since_drain
                 )
                 lent = self._should_compress(batch)
                 if lent:
@@ -85,15 +85,15 @@ class Assistant:
             else:
                 sleep(_STEP_ASIDE)
             self._yielded_at = self._clock.now()
-        if may_wait and self.filled_since_drain >= self._most_ahead:
+        if may_wait and self._filled_since_drain >= self._most_ahead:
             self._let_sender_catch_up()
 
     def _let_sender_catch_up(self) -> None:
         """Or each hiccup of the disk would be paid for in memory. A real stall waits only once."""
         give_up_at = monotonic() + _LONGEST_CATCH_UP
-        while self.filled_since_drain >= self._most_ahead:
+        while self._filled_since_drain >= self._most_ahead:
             if monotonic() >= give_up_at:
-                self.filled_since_drain = -self._accumulator.budget.limit
+                self._filled_since_drain = -self._accumulator.budget.limit
             sleep(_STEP_ASIDE)
 
     def _should_compress(self, batch: ProducerBatch) -> bool:

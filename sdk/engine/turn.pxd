@@ -1,6 +1,7 @@
 cimport cython
 
 from ..accumulator.accumulator cimport Accumulator
+from ..accumulator.batch cimport ProducerBatch
 from ..accumulator.dispatcher cimport Dispatcher
 from ..runtime.clock cimport Clock
 from ..transport.base cimport Delivered
@@ -28,6 +29,10 @@ cdef class Turn:
     cpdef take(self, events)
     @cython.locals(now=double, lead=double, timeout=double, wanted_at=double)
     cdef _poll(self, double due, double began)
-    @cython.locals(is_late=bint, turns=int, scarce=bint)
+    @cython.locals(is_late=bint, turns=int)
     cdef _note_lateness(self, double lateness)
     cdef _routes_to_ask(self, double now)
+
+
+@cython.locals(batch=ProducerBatch, size=cython.longlong)
+cdef bint _is_light(list shipments) except -1

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from ..runtime.clock import Clock
 from ..runtime.waiting import Flag
-from ..transport.base import Delivered, Event, Failed
+from ..transport.base import Delivered, Event, Failed, Shipment
 
 if TYPE_CHECKING:
     from .engine import Engine
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 _LONGEST_POLL = 3600.0
 _LONGEST_LEAD = 0.005
 _LEAST_LATE = 0.001
-_LIGHT_DRAIN = 256 << 10
+_LIGHT_DRAIN = 128 << 10
 
 
 class Turn:
@@ -59,14 +59,15 @@ class Turn:
             topics = self._routes_to_ask(now)
             due = min(accumulator.due, accumulator.oldest + self._timeout, self._routes.due)
             gate.sender_due, gate.sender_woken_at = due, inf
-            is_light = gate.assistant.filled_since_drain < _LIGHT_DRAIN
             gate.assistant.note_drain(now if shipments else due)
             wanting_quiet = len(self.wanting_quiet)
         finally:
             gate.lock.release()
         for topic in topics:
             self._transport.request_route(topic)
+        is_light = _is_light(shipments)
         if shipments:
+            accumulator.reporter.gil_is_scarce = is_light and self._lead > 0
             self._transport.submit(shipments)
         if not wanting_quiet:
             return self._poll(due, now if is_light else inf)
@@ -94,8 +95,7 @@ class Turn:
         """
         is_late = lateness >= max(self._longest_lead, _LEAST_LATE)
         self._late_turns = turns = (self._late_turns << 1 | is_late) & 0xFF
-        self._gate.accumulator.reporter.gil_is_scarce = scarce = turns & (turns - 1) != 0
-        self._lead = self._longest_lead if scarce else 0.0
+        self._lead = self._longest_lead if turns & (turns - 1) else 0.0
 
     def _routes_to_ask(self, now: float) -> Sequence[str]:
         while self._dispatcher.stale_topics:
@@ -103,3 +103,11 @@ class Turn:
         for topic in self._engine.parking.topics:
             self._routes.want(topic.name)
         return self._routes.take_due(now) if self._routes.due <= now else ()
+
+
+def _is_light(shipments: list[Shipment]) -> bool:
+    size = 0
+    for _, _, batches in shipments:
+        for batch in batches:
+            size += batch.builder.size
+    return size < _LIGHT_DRAIN

@@ -31,18 +31,19 @@ def a_busy_thread():
 
 
 @pytest.mark.parametrize("codec", ["none", "lz4", "gzip"])
-def test_the_sender_keeps_the_gil_only_while_it_is_scarce(tmp_path, codec):
+def test_the_sender_keeps_a_scarce_gil_through_light_drains_only(tmp_path, codec):
     sent = []
     with Producer(tmp_path, compression_type=codec) as producer:
 
-        def is_scarce_after_a_send():
-            sent.append(b"%d " % len(sent) * 50)
+        def is_scarce_after_a_send(words=50):
+            sent.append(b"%d " % len(sent) * words)
             producer.send("t", sent[-1]).result()
             return producer._link.engine.reporter.gil_is_scarce
 
         is_scarce_after_a_send()
         with a_busy_thread():
             eventually(lambda: is_scarce_after_a_send() and is_scarce_after_a_send())
+            assert not is_scarce_after_a_send(100_000)  # a heavy drain would stall an event loop
         eventually(lambda: not is_scarce_after_a_send())
     assert stored(tmp_path) == sent
 

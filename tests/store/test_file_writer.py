@@ -39,13 +39,27 @@ def append(writer, path, position, data=b"ab"):
 
 
 def replace_with_a_copy(path):
-    path.rename(path.with_name("old"))
-    path.write_bytes(b"abab")
+    path.with_name("new").write_bytes(b"abab")
+    path.with_name("new").rename(path)
 
 
 def replace_with_a_link(path):
-    path.rename(path.with_name("old"))
-    path.symlink_to("old")
+    path.with_name("new").write_bytes(b"abab")
+    path.unlink()
+    path.symlink_to("new")
+
+
+@pytest.fixture
+def log(tmp_path):
+    (tmp_path / "log").touch()
+    return tmp_path / "log"
+
+
+def keeping(twin, log):
+    writer = twin.FileWriter()
+    writer.keep_log_open(True)
+    assert [append(writer, log, 0), append(writer, log, 2)] == [None, None]
+    return writer
 
 
 @twins
@@ -53,24 +67,35 @@ def replace_with_a_link(path):
     ("change", "error"),
     [
         (os.unlink, errno.ENOENT),
-        (lambda path: path.parent.rename(path.parent.with_name("moved")), errno.ENOENT),
         (lambda path: os.truncate(path, 1), errno.ESTALE),
         (lambda path: path.write_bytes(b"longer"), errno.ESTALE),
         (replace_with_a_link, errno.ELOOP),
         (replace_with_a_copy, None),
     ],
 )
-def test_a_log_that_is_kept_open_is_still_found_by_its_path(twin, tmp_path, change, error):
-    log = tmp_path / "directory" / "log"
-    log.parent.mkdir()
-    log.touch()
-    writer = twin.FileWriter()
-    writer.keep_log_open(True)
-    assert [append(writer, log, 0), append(writer, log, 2)] == [None, None]
+def test_a_kept_log_that_was_deleted_or_changed_is_not_written(twin, log, change, error):
+    writer = keeping(twin, log)
     change(log)
     assert append(writer, log, 4, b"!") == error
-    written = [p for p in tmp_path.rglob("*") if p.is_file() and b"!" in p.read_bytes()]
+    written = [path for path in log.parent.iterdir() if b"!" in path.read_bytes()]
     assert written == ([] if error else [log])
+
+
+@twins
+def test_a_kept_log_that_was_renamed_is_soon_missed_and_has_what_was_written(twin, log):
+    writer = keeping(twin, log)
+    moved = log.rename(log.with_name("moved"))
+    errors = [append(writer, log, 4 + 2 * number) for number in range(32)]
+    assert errors[-1] == errno.ENOENT
+    assert moved.read_bytes() == b"ab" * (2 + errors.count(None))
+
+
+@twins
+def test_a_kept_log_is_not_taken_for_another_of_its_size(twin, log):
+    writer = keeping(twin, log)
+    log.with_name("other").write_bytes(b"abab")
+    assert append(writer, log.with_name("other"), 4) is None
+    assert (log.read_bytes(), log.with_name("other").read_bytes()) == (b"abab", b"ababab")
 
 
 @needs_compiled(compiled)
