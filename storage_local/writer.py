@@ -208,6 +208,7 @@ class StoreWriter(StoreReader):
 
     def _others_wrote(self, only_appends: bool) -> None:
         if not only_appends:
+            self._site.fs.keep_log_open(False)
             self._topics.clear()
             self._check_running()
             self._read_marker()

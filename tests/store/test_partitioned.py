@@ -305,3 +305,17 @@ def test_a_repair_refuses_a_segment_with_an_absurd_name(store, path):
     with pytest.raises(DamageError, match="move the file away"):
         store.repair()
     assert snapshot(path) == before
+
+
+def test_a_kept_log_is_let_go_when_another_writer_replaces_it(tmp_path):
+    """A backup made of hard links keeps the old file from looking deleted."""
+    with open_store(tmp_path / "store") as store, open_store(tmp_path / "store") as other:
+        store._site.fs.keep_log_open(True)
+        store.append("t", 0, numbered(0, 1))
+        store.append("t", 0, numbered(1, 1))
+        (tmp_path / "backup").hardlink_to(next(store.path.glob("t-0/*.log")))
+        other.delete_topic("t")
+        other.append("t", 0, numbered(0, 1))
+        other.append("t", 0, numbered(1, 1))
+        assert store.append("t", 0, numbered(2, 1)) == 2
+        assert [record.offset for record in other.read("t", 0)] == [0, 1, 2]
