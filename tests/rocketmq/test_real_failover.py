@@ -12,6 +12,8 @@ from sdk.routing import ByHash, RoundRobin
 pytestmark = pytest.mark.rocketmq
 
 ORDERS = [f"order-{n}" for n in range(8)]
+# The sticky queue starts at random. A hundred of these take it round both brokers from any start.
+UNPINNED = bytes(100)
 
 
 def test_unpinned_move_pinned_keep_their_order_and_nothing_acknowledged_is_lost(
@@ -23,7 +25,7 @@ def test_unpinned_move_pinned_keep_their_order_and_nothing_acknowledged_is_lost(
 
     def load(rounds):
         for n in itertools.islice(numbers, rounds):
-            unpinned.append(producer.send("failover", b"%d" % n))
+            unpinned.append(producer.send("failover", UNPINNED))
             for order, sent in pinned.items():
                 sent.append(producer.send("failover", b"%d" % n, key=order, selector=by_hash))
             if n % 10 == 0:
