@@ -5,6 +5,9 @@ import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+#: An address family, and a socket address in it.
+Endpoint = tuple[int, Any]
+
 
 class Address(NamedTuple):
     host: str
@@ -18,8 +21,8 @@ class Lookup:
     """Resolves a name on a thread of its own, so that a slow resolver holds up no other server."""
 
     def __init__(self, address: Address, on_done: Callable[[], None]) -> None:
-        #: Pairs of address family and socket address. None until the lookup ends.
-        self.found: list[tuple[int, Any]] | None = None
+        #: None until the lookup ends.
+        self.found: list[Endpoint] | None = None
         self.error: Exception | None = None
         if family := _numeric_family(address.host):
             self.found = [(family, tuple(address))]
@@ -36,7 +39,7 @@ class Lookup:
             entries = socket.getaddrinfo(*address, type=socket.SOCK_STREAM)
         except (OSError, ValueError) as error:
             self.error, entries = error, []
-        self.found = [(entry[0], entry[4]) for entry in entries]
+        self.found = list(dict.fromkeys((entry[0], entry[4]) for entry in entries))
         on_done()
 
 

@@ -3,8 +3,6 @@
 Any method but the constructor, `write` and `close` may raise Broken; then close the channel.
 """
 
-import errno
-import os
 import socket
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -13,7 +11,8 @@ from typing import Protocol
 
 from storage_local.records.header import Bytes
 
-from .address import Address, Lookup
+from .address import Address
+from .connector import Connector
 from .poller import Poller, Readiness
 
 _PREFIX = 4
@@ -51,7 +50,8 @@ class Channel:
         self.connected = False
         self._poller = poller
         self._cipher = cipher
-        self._lookup = Lookup(address, poller.wake)
+        self._connector = Connector(poller, address)
+        self._answered = False
         self._socket: socket.socket | None = None
         self._ready = Readiness()
         self._plain: list[Bytes] = []  # waits for the cipher
@@ -89,56 +89,33 @@ class Channel:
         while self.connected and self._ready.readable:
             self._incoming += self._receive()
             while (frame := self._next_frame()) is not None:
+                if not self._answered:
+                    self._answered = True
+                    self._connector.note_answer()
                 yield frame
 
     def close(self) -> None:
         self.connected = False
         self._plain.clear()
         self._outgoing.clear()
-        self._close_socket()
-
-    def _close_socket(self) -> None:
+        self._connector.close()
         if self._socket:
             self._poller.forget(self._socket)
             self._socket.close()
             self._socket = None
 
     def _connect(self) -> bool:
-        """Try each of the name's addresses in turn."""
-        untried = self._lookup.found
-        if untried is None:
-            return False
-        if cause := self._lookup.error:
+        if cause := self._connector.lookup_error:
             raise Broken(f"cannot be resolved: {getattr(cause, 'strerror', cause)}") from cause
-        while True:
-            try:
-                if self._socket is None:
-                    self._dial(*untried.pop(0))
-                return self._check_connected()
-            except OSError as error:
-                self._close_socket()
-                if not untried:
-                    raise Broken(f"cannot be reached: {error.strerror}") from error
-
-    def _dial(self, family: int, address: tuple[str, int]) -> None:
-        self._socket = sock = socket.socket(family, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
-        if sock.gettimeout():  # the application has set a default timeout
-            sock.setblocking(False)
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        if (code := sock.connect_ex(address)) not in (0, errno.EINPROGRESS):
-            raise OSError(code, os.strerror(code))
-        self._ready = self._poller.watch(sock)
-
-    def _check_connected(self) -> bool:
-        assert self._socket
-        if self._ready.ended and (
-            code := self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
-        ):
-            raise OSError(code, os.strerror(code))
-        self.connected = self._ready.writable
-        if self.connected and self._ready.readable:
-            self._poller.wake()  # `read` skipped this edge, and there will be no other
+        try:
+            connected = self._connector.advance()
+        except OSError as error:
+            raise Broken(f"cannot be reached: {error.strerror}") from error
+        if connected:
+            self._socket, self._ready = connected
+            self.connected = True
+            if self._ready.readable:
+                self._poller.wake()  # `read` skipped this edge, and there will be no other
         return self.connected
 
     def _encrypt(self, cipher: Cipher) -> None:

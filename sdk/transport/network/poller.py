@@ -6,6 +6,10 @@ Everything is edge-triggered, so a socket is registered once and a wake-up is ne
 import os
 import select
 import socket
+import time
+from heapq import heappop, heappush
+
+from .address import Address, Endpoint
 
 _EDGES = select.EPOLLIN | select.EPOLLOUT | select.EPOLLRDHUP | select.EPOLLET
 _ENDED = select.EPOLLRDHUP | select.EPOLLHUP | select.EPOLLERR
@@ -42,6 +46,9 @@ class Poller:
         self._epoll = select.epoll()
         self._epoll.register(bell.descriptor, select.EPOLLIN | select.EPOLLET)
         self._watched: dict[int, Readiness] = {}
+        self._timers: list[float] = []
+        #: For each name, the addresses that were dialled and have not answered, the latest last.
+        self.unanswered: dict[Address, list[Endpoint]] = {}
 
     def watch(self, sock: socket.socket) -> Readiness:
         self._epoll.register(sock, _EDGES)
@@ -54,13 +61,30 @@ class Poller:
             self._epoll.unregister(sock)
 
     def wait(self, timeout: float | None) -> None:
-        """Until a socket changes, `wake` is called or `timeout` seconds have passed."""
-        timeout = _LONGEST_WAIT if timeout is None else min(max(timeout, 0), _LONGEST_WAIT)
-        for descriptor, events in self._epoll.poll(timeout, 64):
+        """Until a socket changes, `wake` is called, a timer is due or `timeout` seconds pass.
+
+        If the process is stopped meanwhile, this may return without a look at the sockets. So
+        judge a server's silence by the time before the wait, and only after reading.
+        """
+        if timeout is None or timeout > _LONGEST_WAIT:
+            timeout = _LONGEST_WAIT
+        if self._timers:
+            timeout = min(timeout, self._time_to_next_timer())
+        for descriptor, events in self._epoll.poll(max(timeout, 0), len(self._watched) + 1):
             if readiness := self._watched.get(descriptor):
                 readiness.ended |= bool(events & _ENDED)
                 readiness.readable |= bool(events & (select.EPOLLIN | _ENDED))
                 readiness.writable |= bool(events & (select.EPOLLOUT | _ENDED))
+
+    def wake_at(self, when: float) -> None:
+        """End a `wait` at this time of `time.monotonic`. Only from the thread that waits."""
+        heappush(self._timers, when)
+
+    def _time_to_next_timer(self) -> float:
+        left = self._timers[0] - time.monotonic()
+        if left <= 0:
+            heappop(self._timers)
+        return left
 
     def wake(self) -> None:
         """End the current or the next `wait`. Any thread; harmless after `close`."""
