@@ -1,10 +1,13 @@
 """One real broker with a listener for each kind of security, and one behind a proxy."""
 
+import re
+from pathlib import Path
+
 import pytest
 
 from sdk import Producer
 from tests.support import maven
-from tests.support.kafka import KafkaCluster, wait_until
+from tests.support.kafka import KafkaCluster, run_java, wait_until
 from tests.support.kafka_certificates import issue
 from tests.support.kafka_fake import numbered
 from tests.support.kafka_sockets import Proxy
@@ -28,7 +31,11 @@ def pki(tmp_path_factory):
     directory = tmp_path_factory.mktemp("pki")
     for authority in ("ca", "other-ca"):
         issue(directory, authority)
-    issue(directory, "broker", "ca")
+    for authority in ("intermediate", "sibling"):
+        issue(directory, authority, "ca", intermediate=True)
+    issue(directory, "broker", "intermediate")
+    with (directory / "broker.pem").open("a") as chain:
+        chain.write((directory / "intermediate.crt").read_text())
     issue(directory, "client", "ca", PASSWORD)
     issue(directory, "stranger", "other-ca")
     return directory
@@ -50,6 +57,7 @@ def broker(tmp_path_factory, pki, proxy):
         "ssl.truststore.location": pki / "ca.crt",
         "listener.name.mutual.ssl.client.auth": "required",
         "sasl.enabled.mechanisms": ",".join(MECHANISMS),
+        "delegation.token.secret.key": "only-for-tests",
         "num.network.threads": 1,
     }
     users = []
@@ -125,10 +133,28 @@ def test_a_wrong_password(connect, mechanism):
     assert "wrong username or password" in failure and "mistyped" not in failure
 
 
-def test_an_untrusted_certificate(connect, pki):
-    assert "untrusted TLS certificate" in failure_of(
-        connect("TLS", ssl_cafile=pki / "other-ca.crt")
-    )
+def test_a_delegation_token_logs_in(broker, connect):
+    address = f"127.0.0.1:{broker.port(listener='LOGIN')}"
+    output = run_java(Path(__file__).with_name("CreateToken.java"), address, "app", PASSWORD)
+    token_id, hmac = re.search(r"^token (\S+) (\S+)$", output, re.MULTILINE).groups()
+
+    def with_token(mechanism, more):
+        jaas = "org.apache.kafka.common.security.scram.ScramLoginModule required "
+        jaas += f'username="{token_id}" password="{hmac}" {more};'
+        return connect("BOTH", sasl_mechanism=mechanism, sasl_jaas_config=jaas)
+
+    for mechanism in MECHANISMS[1:]:
+        assert_delivers(broker, with_token(mechanism, 'tokenauth="true"'), f"token-{mechanism}")
+    assert "wrong username or password" in failure_of(with_token("SCRAM-SHA-256", ""))
+
+
+def test_an_intermediate_authority_is_trusted_without_its_root(broker, connect, pki):
+    assert_delivers(broker, connect("TLS", ssl_cafile=pki / "intermediate.crt"), "intermediate")
+
+
+@pytest.mark.parametrize("authority", ["other-ca.crt", "sibling.crt"])
+def test_an_untrusted_certificate(connect, pki, authority):
+    assert "untrusted TLS certificate" in failure_of(connect("TLS", ssl_cafile=pki / authority))
 
 
 def test_a_certificate_for_another_host(broker, connect):

@@ -83,6 +83,49 @@ def test_credentials_are_read_from_a_jaas_line():
     assert credentials_from(options) == Credentials("PLAIN", "a b", 'x"; y')
 
 
+def from_jaas(options, mechanism="SCRAM-SHA-256"):
+    jaas = f"org.apache.kafka.common.security.scram.ScramLoginModule required {options}"
+    config = build_config({"sasl_mechanism": mechanism, "sasl_jaas_config": jaas})
+    return credentials_from(config.kafka)
+
+
+@pytest.mark.parametrize(
+    ("option", "sent"),
+    [
+        ('tokenauth="true"', True),
+        ("tokenauth=TRUE", True),
+        ('tokenauth="false"', False),
+        ('/* tokenauth="true" */', False),
+        ('serviceName="kafka" user_admin="x"', False),
+    ],
+)
+def test_tokenauth_is_sent_as_a_scram_extension(option, sent):
+    first = next(scram(from_jaas(f'username="id" password="hmac" {option};'), "ours"))
+    assert first == b"n,,n=id,r=ours" + b",tokenauth=true" * sent
+
+
+def test_a_jaas_line_has_javas_comments_and_escapes():
+    credentials = from_jaas('username=app\npassword="a\\tb\\101//c" // password="old"\n;')
+    assert (credentials.username, credentials.password) == ("app", "a\tbA//c")
+
+
+@pytest.mark.parametrize(
+    ("more", "mechanism", "complaint"),
+    [
+        ('tokenauth="true";', "PLAIN", "needs a SCRAM mechanism"),
+        ('tokenauth="yes";', "SCRAM-SHA-256", 'must be "true" or "false"'),
+        ('tokenAuth="true";', "SCRAM-SHA-256", "option 'tokenAuth'"),
+        ('authorizationId="admin";', "PLAIN", "option 'authorizationId'"),
+        ("tokenauth;", "SCRAM-SHA-256", "cannot be read"),
+        ('; a.PlainLoginModule required username="b";', "PLAIN", "one login module"),
+    ],
+)
+def test_no_part_of_a_jaas_line_is_dropped_in_silence(more, mechanism, complaint):
+    with pytest.raises(InvalidValueError, match=complaint) as caught:
+        from_jaas(f'username="app" password="{SECRET}" {more}', mechanism)
+    assert SECRET not in str(caught.value)
+
+
 @pytest.mark.parametrize(
     ("replies", "complaint"),
     [

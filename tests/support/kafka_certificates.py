@@ -4,8 +4,15 @@ import subprocess
 from pathlib import Path
 
 
-def issue(directory: Path, name: str, issuer: str | None = None, password: str = "") -> None:
-    """Write NAME.crt, NAME.key and NAME.pem, which has both. Without an issuer, it is a CA."""
+def issue(
+    directory: Path,
+    name: str,
+    issuer: str | None = None,
+    password: str = "",
+    *,
+    intermediate: bool = False,
+) -> None:
+    """Write NAME.crt, NAME.key and NAME.pem, which has both. Without an issuer, it is a root CA."""
     command = ["openssl", "req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256"]
     command += [
         "-days",
@@ -20,6 +27,7 @@ def issue(directory: Path, name: str, issuer: str | None = None, password: str =
     command += ["-passout", f"pass:{password}"] if password else ["-noenc"]
     if issuer:
         command += ["-CA", f"{issuer}.crt", "-CAkey", f"{issuer}.key"]
+    if issuer and not intermediate:
         command += [
             "-addext",
             "subjectAltName=IP:127.0.0.1",
@@ -27,7 +35,7 @@ def issue(directory: Path, name: str, issuer: str | None = None, password: str =
             "basicConstraints=CA:FALSE",
         ]
     else:
-        command += ["-addext", "keyUsage=keyCertSign"]
+        command += ["-addext", "keyUsage=keyCertSign", "-addext", "basicConstraints=CA:TRUE"]
     subprocess.run(command, cwd=directory, check=True, capture_output=True)
     parts = (directory / f"{name}.{suffix}" for suffix in ("key", "crt"))
     (directory / f"{name}.pem").write_text("".join(part.read_text() for part in parts))

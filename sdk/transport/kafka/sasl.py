@@ -15,14 +15,13 @@ from attrs import field, frozen
 from ...config.kafka import KafkaOptions
 from ...errors import InvalidValueError
 from ..network.channel import Broken
+from .jaas import read_jaas
 
 Exchange = Generator[bytes, bytes, None]
 
 _HASHES = {"SCRAM-SHA-256": "sha256", "SCRAM-SHA-512": "sha512"}
 # Fewer would weaken the password, and many more would let a broker stall the sender.
 _ITERATIONS = range(4096, 100_001)
-_JAAS_MODULE = re.compile(r"\s*[\w.]*\.(Plain|Scram)LoginModule\s")
-_JAAS_OPTION = re.compile(r"""(\w+)\s*=\s*(?:"((?:\\.|[^"\\])*)"|'((?:\\.|[^'\\])*)'|([^\s;]+))""")
 
 
 @frozen
@@ -30,6 +29,8 @@ class Credentials:
     mechanism: str
     username: str
     password: str = field(repr=False)
+    #: The username and password are a delegation token's id and HMAC.
+    is_token: bool = False
 
     def exchange(self) -> Exchange:
         if self.mechanism == "PLAIN":
@@ -45,7 +46,7 @@ def credentials_from(options: KafkaOptions) -> Credentials:
             "'PLAIN', 'SCRAM-SHA-256' or 'SCRAM-SHA-512'"
         )
     username, password = (_credential(options, part) for part in ("username", "password"))
-    return Credentials(options.sasl_mechanism, username, password)
+    return Credentials(options.sasl_mechanism, username, password, _is_token(options))
 
 
 def _credential(options: KafkaOptions, part: str) -> str:
@@ -54,25 +55,31 @@ def _credential(options: KafkaOptions, part: str) -> str:
         raise InvalidValueError(f"sasl_mechanism {options.sasl_mechanism!r} needs sasl_{part}")
     value: str = getattr(options, name)
     if name == "sasl_jaas_config":
-        value = _read_jaas(value).get(part, "")
+        value = read_jaas(value).get(part, "")
     if not value or re.search("[\0\ud800-\udfff]", value):
         raise InvalidValueError(f"{name} must hold a {part}: text that is not empty and has no NUL")
     return value
 
 
-def _read_jaas(text: str) -> dict[str, str]:
-    if not _JAAS_MODULE.match(text):
-        raise InvalidValueError("sasl_jaas_config must name PlainLoginModule or ScramLoginModule")
-    return {
-        name: re.sub(r"\\(.)", r"\1", "".join(value)) for name, *value in _JAAS_OPTION.findall(text)
-    }
+def _is_token(options: KafkaOptions) -> bool:
+    if options.sasl_jaas_config is None:
+        return False
+    value = read_jaas(options.sasl_jaas_config).get("tokenauth", "false").lower()
+    if value not in ("true", "false"):
+        raise InvalidValueError('tokenauth in sasl_jaas_config must be "true" or "false"')
+    if value == "true" and options.sasl_mechanism not in _HASHES:
+        raise InvalidValueError(
+            f"tokenauth in sasl_jaas_config needs a SCRAM mechanism, not {options.sasl_mechanism!r}"
+        )
+    return value == "true"
 
 
 def scram(credentials: Credentials, nonce: str) -> Exchange:
     """Like Kafka, this takes the password as UTF-8 and does not normalise it."""
     digest = _HASHES[credentials.mechanism]
     username = credentials.username.replace("=", "=3D").replace(",", "=2C")
-    first = f"n={username},r={nonce}".encode()
+    extensions = ",tokenauth=true" if credentials.is_token else ""
+    first = f"n={username},r={nonce}{extensions}".encode()
     challenge = yield b"n,," + first
 
     joint_nonce, salt, iterations = _read_challenge(challenge, nonce.encode())

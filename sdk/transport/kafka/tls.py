@@ -20,6 +20,8 @@ def make_context(options: KafkaOptions) -> ssl.SSLContext:
         _check_given_context(options.ssl_context, options)
         return options.ssl_context
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    # As in Java, an intermediate authority is trusted without the root above it.
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
     check = options.one_of("ssl_check_hostname", "ssl_endpoint_identification_algorithm")
     context.check_hostname = check is None or getattr(options, check) in (True, "https")
     _load_authorities(context, options)
