@@ -31,6 +31,7 @@ from .intake.drafter import Headers
 from .readings import Readings
 from .routing.queue import Selector
 from .runtime.awaiting import wait_on
+from .runtime.callbacks import calling_group
 from .runtime.waiting import deadline_after
 from .transactions import HalfMessage, new_half, store_half
 from .transport.targets import Target, transport_opener
@@ -39,6 +40,27 @@ from .transport.targets import Target, transport_opener
 _PATIENCE_WHEN_CANCELLED = 0.5
 _PATIENCE_FOR_FIGURES = 0.02
 _ROOM_FOR_A_DEFERRAL = 1024  # a delayed record is stored with more headers than it was given
+
+
+class _SendLine:
+    """Keeps later sends from overtaking one that waits. It is true while any send is in it."""
+
+    def __init__(self) -> None:
+        #: Set when the send that is waiting has ended.
+        self.ahead: anyio.Event | None = None
+        #: The later ones, in the order they came. Trio would wake them in any order.
+        self._behind: deque[Draft] = deque()
+
+    def __bool__(self) -> bool:
+        return self.ahead is not None or bool(self._behind)
+
+    async def wait(self, draft: Draft) -> None:
+        self._behind.append(draft)
+        try:
+            while self.ahead is not None or self._behind[0] is not draft:
+                await (checkpoint() if self.ahead is None else self.ahead.wait())
+        finally:
+            self._behind.remove(draft)
 
 
 class AsyncProducer(AsyncIntake):
@@ -57,10 +79,10 @@ class AsyncProducer(AsyncIntake):
         self._loop_thread: int | None = None
         self._closed = False
         self._opening = threading.Lock()
-        #: While a send is waiting, later ones wait for this, so that they cannot overtake it.
-        self._send_ahead: anyio.Event | None = None
-        #: Those later ones, in the order they came. Trio would wake them in any order.
-        self._line: deque[Draft] = deque()
+        self._line = _SendLine()
+        #: A callback's send must not wait behind one that waits for callbacks to free memory.
+        self._callback_line = _SendLine()
+        self._callback_sends = 0
 
     @classmethod
     def from_config(
@@ -124,7 +146,8 @@ class AsyncProducer(AsyncIntake):
         """
         self._closed = True
         if self._link is not None:
-            await wait_on(partial(self._link.engine.close, timeout=timeout, cancellable=True))
+            close = partial(self._link.engine.close, timeout=timeout)
+            await wait_on(partial(close, tasks_sending=lambda: self._callback_sends > 0))
 
     def check_topic(self, topic: str) -> None:
         """Raise now what `send` would for a name that the target cannot have. Does no I/O."""
@@ -195,13 +218,22 @@ class AsyncProducer(AsyncIntake):
         return link
 
     async def _send_slowly(self, draft: Draft) -> Delivery:
+        if calling_group() is None:
+            return await self._send_in_line(draft, self._line)
+        self._callback_sends += 1
+        try:
+            return await self._send_in_line(draft, self._callback_line)
+        finally:
+            self._callback_sends -= 1
+
+    async def _send_in_line(self, draft: Draft, line: _SendLine) -> Delivery:
         began = monotonic()
-        await self._wait_for_turn()
-        if self._send_ahead is not None or self._line:
-            await self._wait_in_line(draft)
+        await self._wait_for_turn(line)
+        if line:
+            await line.wait(draft)
         if self._journal_has_room(draft) and (delivery := self._gate.try_offer(draft)) is not None:
             return delivery
-        self._send_ahead = ahead = anyio.Event()
+        line.ahead = ahead = anyio.Event()
         self._end_turn()
         try:
             link = await self._live_link()
@@ -210,7 +242,7 @@ class AsyncProducer(AsyncIntake):
                 partial(admit, link.engine, draft, link.drafter.redraft, began=began)
             )
         finally:
-            self._send_ahead = None
+            line.ahead = None
             ahead.set()
 
     async def _grow_journal(self, draft: Draft) -> None:
@@ -219,24 +251,16 @@ class AsyncProducer(AsyncIntake):
             await run_sync(self._journal.make_room, capacity)
             await checkpoint_if_cancelled()  # the thread was waited for, whatever happened
 
-    async def _wait_for_turn(self) -> None:
-        if self._send_ahead is None and self._turn_is_over():
+    async def _wait_for_turn(self, line: _SendLine) -> None:
+        if line.ahead is None and self._turn_is_over():
             ended = self._turn_ends
             await checkpoint()
             # One new turn for all the tasks that stepped aside, or each would hold the loop anew.
-            if self._turn_ends == ended and self._send_ahead is None and not self._line:
+            if self._turn_ends == ended and not (self._line or self._callback_line):
                 self._begin_turn()
         elif self._careful_sends:
             self._careful_sends -= 1
             await checkpoint_if_cancelled()
-
-    async def _wait_in_line(self, draft: Draft) -> None:
-        self._line.append(draft)
-        try:
-            while self._send_ahead is not None or self._line[0] is not draft:
-                await (checkpoint() if self._send_ahead is None else self._send_ahead.wait())
-        finally:
-            self._line.remove(draft)
 
 
 class AsyncHalfMessage:

@@ -1,13 +1,19 @@
 cimport cython
 
+from .accumulator.budget cimport Budget
 from .runtime.mutex cimport Mutex
+
+cdef long long _CALLBACK_COST
 
 
 @cython.final
 cdef class Reporter:
     cdef readonly Mutex lock
     cdef readonly object callbacks
+    cdef readonly Budget budget
+    cdef public int depth
     cdef readonly dict unseen
+    cdef readonly set uncounted
     cdef public bint inherited, answers_at_once, caller_waited, gil_is_scarce
     cdef public object pass_time
 
@@ -19,16 +25,20 @@ cdef class Completion:
     cdef readonly bint done
     cdef readonly object error
     cdef object _queue, _ack
-    cdef Py_ssize_t _first_index, _seen
+    cdef Py_ssize_t _first_index, _unseen
+    cdef long long _call_cost
+    cdef int _depth
     cdef dict _counted_in
     cdef list _wakes, _calls
 
     cpdef succeed(self, queue, ack, Py_ssize_t first_index)
     cpdef fail(self, error, Py_ssize_t record_count)
+    cpdef count_unseen(self)
     cpdef receipt(self, Py_ssize_t index, long long timestamp_ms)
     cpdef mark_one_seen(self)
     cpdef add_wake(self, wake)
     cpdef remove_wake(self, wake)
     cpdef add_call(self, call)
+    cpdef charge_callbacks(self, long long record_size)
     cpdef hand_over(self, Completion heir)
     cdef _announce(self)

@@ -5,6 +5,7 @@ Everything here changes under the producer's lock. Once `done`, it may be read w
 
 from collections.abc import Callable
 
+from .accumulator.budget import Budget
 from .errors import DeliveryError, UndeliveredError
 from .receipt import Ack, Receipt
 from .routing.queue import Queue
@@ -12,15 +13,23 @@ from .runtime.callbacks import Call, CallbackThread
 from .runtime.mutex import Mutex
 from .runtime.waiting import Wait, Wake, until
 
+# What a pending callback holds of `buffer_memory`: about the size of a delivery and a closure.
+_CALLBACK_COST = 384
+
 
 class Reporter:
     """What the completions of one producer share."""
 
-    def __init__(self) -> None:
+    def __init__(self, budget: Budget | None = None) -> None:
         self.lock = Mutex()
-        self.callbacks = CallbackThread()
+        self.budget = Budget(0) if budget is None else budget
+        self.callbacks = CallbackThread(self.lock, self.budget.refund_from_callbacks)
+        #: The `CallbackGroup.depth` of new completions. Zero until a callback sends during close().
+        self.depth = 0
         #: Failed records whose deliveries nobody has looked at, by cause.
         self.unseen: dict[str, int] = {}
+        #: Failures that are not in `unseen` yet, because their callbacks may still look at them.
+        self.uncounted: set[Completion] = set()
         #: True in a forked child, where nothing inherited will ever complete.
         self.inherited = False
         #: Set if a record is stored in less time than a thread takes to sleep and wake.
@@ -38,7 +47,10 @@ class Reporter:
             return until(condition, deadline)
         return self.pass_time(condition, wake, deadline)
 
-    def take_unseen(self) -> UndeliveredError | None:
+    def take_unseen(self, closed: bool) -> UndeliveredError | None:
+        """The failures to raise. Once `closed`, none is left for a callback that has not run."""
+        while closed and self.uncounted:
+            self.uncounted.pop().count_unseen()
         causes = {cause: count for cause, count in self.unseen.items() if count}
         self.unseen = {}
         return UndeliveredError(causes) if causes else None
@@ -53,10 +65,13 @@ class Completion:
         self._queue: Queue | None = None
         self._ack: Ack | int | None = None
         self._first_index = 0
-        self._seen = 0
+        #: Failed records that nobody has looked at.
+        self._unseen = 0
         self._counted_in: dict[str, int] | None = None
         self._wakes: list[Wake] | None = None
         self._calls: list[Call] | None = None
+        self._call_cost = _CALLBACK_COST
+        self._depth = reporter.depth
 
     def succeed(self, queue: Queue, ack: Ack | int, first_index: int) -> None:
         self._queue = queue
@@ -66,11 +81,21 @@ class Completion:
 
     def fail(self, error: DeliveryError, record_count: int) -> None:
         self.error = error
-        if record_count > self._seen:
-            cause = str(error)
-            self._counted_in = unseen = self.reporter.unseen
-            unseen[cause] = unseen.get(cause, 0) + record_count - self._seen
+        self._unseen = record_count
+        if self._calls is None:
+            self.count_unseen()
+        else:
+            self.reporter.uncounted.add(self)
+            self._calls.append((Completion._count_after_callbacks, self))
+            self.reporter.budget.spend_on_callbacks(self._call_cost)  # each call is refunded
         self._announce()
+
+    def count_unseen(self) -> None:
+        """Leave the failures that nobody has looked at for flush() or close() to raise."""
+        if self._unseen:
+            cause = str(self.error)
+            self._counted_in = unseen = self.reporter.unseen
+            unseen[cause] = unseen.get(cause, 0) + self._unseen
 
     def receipt(self, index: int, timestamp_ms: int) -> Receipt:
         assert self._ack is not None and self._queue is not None
@@ -80,8 +105,8 @@ class Completion:
         return self._ack.receipt(self.topic, self._queue, index, timestamp_ms)
 
     def mark_one_seen(self) -> None:
-        """Somebody has learnt, or will be told, what became of one more of the records."""
-        self._seen += 1
+        """Somebody has learnt that one more of the records failed."""
+        self._unseen -= 1
         if self._counted_in is not None:
             self._counted_in[str(self.error)] -= 1
 
@@ -99,20 +124,43 @@ class Completion:
             self.reporter.callbacks.start()
             self._calls = []
         self._calls.append(call)
+        self.reporter.budget.spend_on_callbacks(_CALLBACK_COST)
+
+    def remove_call(self, call: Call) -> int:
+        """Return how many times it had been added."""
+        if self._calls is None:
+            return 0
+        kept = [other for other in self._calls if other[1] is not call[1] or other[0] != call[0]]
+        removed = len(self._calls) - len(kept)
+        self._calls = kept
+        self.reporter.budget.refund_from_callbacks(removed * _CALLBACK_COST)
+        return removed
+
+    def charge_callbacks(self, record_size: int) -> None:
+        """Just before the outcome, charge each callback for a record: it may keep its own alive."""
+        if self._calls is not None:
+            self._call_cost += record_size
+            self.reporter.budget.spend_on_callbacks(record_size * len(self._calls))
 
     def hand_over(self, heir: "Completion") -> None:
         """Whoever waits for this one now waits for `heir`."""
-        heir._seen += self._seen
         for wake in self._wakes or ():
             heir.add_wake(wake)
-        for call in self._calls or ():
-            heir.add_call(call)
+        if self._calls is not None:
+            heir._calls = heir._calls or []
+            heir._calls.extend(self._calls)
         self._wakes = self._calls = None
+
+    def _count_after_callbacks(self) -> None:
+        with self.reporter.lock:
+            if self in self.reporter.uncounted:
+                self.reporter.uncounted.remove(self)
+                self.count_unseen()
 
     def _announce(self) -> None:
         self.done = True
         if self._calls is not None:
-            self.reporter.callbacks.put(self._calls)
+            self.reporter.callbacks.put(self._calls, self._call_cost, self._depth)
             self._calls = None
         if self._wakes is not None:
             wakes, self._wakes = self._wakes, None

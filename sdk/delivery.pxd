@@ -16,5 +16,8 @@ cdef class Delivery:
     cdef _mark_seen(self)
 
 
+cdef bint _is_from_asyncio_wait(fn) except -1
+
+
 @cython.locals(delivery=Delivery)
 cpdef Delivery new_delivery(Completion completion, int index, long long timestamp_ms)

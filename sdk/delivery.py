@@ -4,6 +4,7 @@ from collections.abc import Callable, Generator
 from copy import copy
 from functools import partial
 from math import inf
+from types import FunctionType
 from typing import Any
 
 from .completion import Completion
@@ -63,22 +64,48 @@ class Delivery:
         return error
 
     def add_done_callback(self, fn: Callable[["Delivery"], object]) -> None:
-        """Call `fn(delivery)` on the producer's callback thread, or here and now if it is done."""
+        """Call `fn(delivery)` on the producer's callback thread, or here and now if it is done.
+
+        Until it has run, the callback counts against `buffer_memory`.
+        """
         if not callable(fn):
             raise wrong_type("fn", "callable", fn)
         reporter = self._completion.reporter
         if reporter.inherited:
             self._refuse_inherited()
+        elif _is_from_asyncio_wait(fn) and not self._completion.done:
+            from .runtime.awaiting import call_after
+
+            call_after(self._completion, partial(self._wait, deadline=inf), fn, self)
+            return
         else:
             reporter.lock.acquire()
             try:
-                self._mark_seen()
                 if not self._completion.done:
                     self._completion.add_call((fn, self))
                     return
             finally:
                 reporter.lock.release()
         run_callback(fn, self)
+
+    def remove_done_callback(self, fn: Callable[["Delivery"], object]) -> int:
+        """Take back a callback, unless the delivery is done. Return how many were removed."""
+        if _is_from_asyncio_wait(fn):
+            from .runtime.awaiting import cancel_calls
+
+            return cancel_calls(fn)
+        if self._completion.reporter.inherited:
+            return 0
+        with self._completion.reporter.lock:
+            return self._completion.remove_call((fn, self))
+
+    def cancel(self) -> bool:
+        """Return False: a record that was accepted cannot be called back."""
+        return False
+
+    def cancelled(self) -> bool:
+        """Return False, as a delivery cannot be cancelled."""
+        return False
 
     def __await__(self) -> Generator[Any, None, Receipt]:
         """`result()` for asyncio and trio. Cancelling it ends only the wait."""
@@ -93,7 +120,7 @@ class Delivery:
             return f"<Delivery to {self._completion.topic!r}: pending>"
         if self._completion.error is not None:
             return f"<Delivery to {self._completion.topic!r}: {self._completion.error}>"
-        return f"<Delivery: {self.result()}>"
+        return f"<Delivery: {self._completion.receipt(self._index, self._timestamp_ms)}>"
 
     def _bind(self, completion: Completion, index: int, timestamp_ms: int) -> "Delivery":
         self._completion = completion
@@ -151,6 +178,11 @@ class Delivery:
     def _refuse_inherited(self) -> None:
         if not self._completion.done:
             raise ProducerError("this record was sent before fork(); the parent delivers it")
+
+
+def _is_from_asyncio_wait(fn: object) -> bool:
+    """`asyncio.wait` takes us for its own futures, and its callback is safe only on its loop."""
+    return type(fn) is FunctionType and fn.__module__ == "asyncio.tasks"
 
 
 def new_delivery(completion: Completion, index: int, timestamp_ms: int) -> Delivery:

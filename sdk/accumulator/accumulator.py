@@ -46,7 +46,7 @@ class Accumulator:
         self._serial = 0
 
         self.budget = Budget(config.buffer_memory)
-        self.reporter = Reporter()
+        self.reporter = Reporter(self.budget)
         self.tally = Tally()
         self.chance = Random(seed)
         self.topics: dict[str, Topic] = {}

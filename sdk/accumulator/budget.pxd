@@ -5,16 +5,18 @@ cimport cython
 cdef class Claim:
     cdef readonly object wake
     cdef readonly long long size
-    cdef readonly bint granted
+    cdef readonly bint granted, from_callback
 
 
 @cython.final
 cdef class Budget:
-    cdef readonly long long limit, available
+    cdef readonly long long limit, available, floor
+    cdef long long _held_by_callbacks
     cdef readonly object line
 
     cpdef bint affords(self, long long size, Claim claim) except -1
     cpdef spend(self, long long size)
     @cython.locals(claim=Claim)
     cpdef refund(self, long long size)
+    cpdef spend_on_callbacks(self, long long size)
     cpdef withdraw(self, Claim claim)

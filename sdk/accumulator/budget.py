@@ -1,8 +1,17 @@
-"""`buffer_memory`, handed out first come, first served. Nothing here blocks."""
+"""`buffer_memory`, handed out first come, first served. Nothing here blocks.
+
+Batches hold it, and so do callbacks until they have run. A send from a callback waits only for
+what batches hold, and goes first: the callbacks queued behind it cannot run before it returns.
+"""
 
 from collections import deque
 
+from ..runtime.callbacks import calling_group
 from ..runtime.waiting import Wake
+
+# A callback is added after its send, so it is charged even if nothing is available. A little debt
+# lets the open batch fill.
+_MOST_DEBT = 256 << 10
 
 
 class Claim:
@@ -14,13 +23,17 @@ class Claim:
         self.size = 0
         #: The bytes are set aside for it, so newcomers need not queue behind a sleeping thread.
         self.granted = False
+        self.from_callback = calling_group() is not None
 
 
 class Budget:
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self.available = limit
+        #: With less than this available, not even an open batch takes a record.
+        self.floor = -min(limit // 4, _MOST_DEBT)
         self.line: deque[Claim] = deque()
+        self._held_by_callbacks = 0
 
     def affords(self, size: int, claim: Claim | None) -> bool:
         """Whether `size` bytes may be spent now. If not, `claim` takes or keeps its place."""
@@ -30,9 +43,14 @@ class Budget:
             self.withdraw(claim)
         if size <= self.available and not self.line:
             return True
+        if size <= self.available + self._held_by_callbacks and calling_group() is not None:
+            return True
         if claim is not None and not claim.size:
             claim.size = size
-            self.line.append(claim)
+            if claim.from_callback:
+                self.line.appendleft(claim)
+            else:
+                self.line.append(claim)
         return False
 
     def spend(self, size: int) -> None:
@@ -42,12 +60,20 @@ class Budget:
         self.available += size
         while self.line:
             claim = self.line[0]
-            if claim.size > self.available:
+            if claim.size > self.available + claim.from_callback * self._held_by_callbacks:
                 break
             self.line.popleft()
             self.available -= claim.size
             claim.granted = True
             claim.wake()
+
+    def spend_on_callbacks(self, size: int) -> None:
+        self._held_by_callbacks += size
+        self.available -= size
+
+    def refund_from_callbacks(self, size: int) -> None:
+        self._held_by_callbacks -= size
+        self.refund(size)
 
     def withdraw(self, claim: Claim) -> None:
         """The claim's send was admitted, or has given up."""

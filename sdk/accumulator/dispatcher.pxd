@@ -21,3 +21,6 @@ cdef class Dispatcher:
     cpdef delivered(self, Delivered event, double now)
     @cython.locals(batch=ProducerBatch, lingered=bint)
     cdef list _take_ready(self, Lane lane, double now, double lead, bint short)
+
+
+cdef _charge_callbacks(ProducerBatch batch)

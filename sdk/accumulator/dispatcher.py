@@ -71,6 +71,7 @@ class Dispatcher:
             lane.in_flight.remove(batch)
             lane.trouble = None
             # Memory and counts first: whoever the completion wakes may look at them.
+            _charge_callbacks(batch)
             accumulator.release(batch)
             if not batch.completion.done:
                 accumulator.tally.count_delivered(batch, now)
@@ -109,6 +110,7 @@ class Dispatcher:
         if error.outcome is not Outcome.IN_JOURNAL:
             batch.slot.disown()  # before anyone is told, or a crash now would replay it
         self._accumulator.tally.failed += batch.builder.record_count
+        _charge_callbacks(batch)
         batch.completion.fail(error, batch.builder.record_count)
 
     def _take_ready(self, lane: Lane, now: float, lead: float, short: bool) -> list[ProducerBatch]:
@@ -174,3 +176,7 @@ class Dispatcher:
     def _spread_news(self) -> None:
         for topic in self._accumulator.topics.values():
             topic.avoid(self.avoided)
+
+
+def _charge_callbacks(batch: ProducerBatch) -> None:
+    batch.completion.charge_callbacks(batch.builder.size // max(batch.builder.record_count, 1))

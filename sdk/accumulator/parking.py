@@ -110,4 +110,5 @@ class Parking:
 
     def _fail(self, parked: Parked, error: DeliveryError) -> None:
         self._accumulator.tally.failed += 1
+        parked.completion.charge_callbacks(parked.draft.size)
         parked.completion.fail(error, 1)

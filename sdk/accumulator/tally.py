@@ -47,6 +47,6 @@ class Tally:
             "request-latency-avg": 1000 * self._latency / batches,
             "request-latency-max": 1000 * self._longest_latency,
             "buffer-total-bytes": budget.limit,
-            "buffer-available-bytes": budget.available,
+            "buffer-available-bytes": max(budget.available, 0),
             "waiting-threads": len(budget.line),
         }

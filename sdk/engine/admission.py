@@ -39,7 +39,7 @@ def admit(
     claim = Claim(wake)
 
     def may_go_on() -> bool:
-        return claim.granted or not engine.gate.accepting
+        return claim.granted or not engine.gate.admits_caller()
 
     try:
         while (delivery := _offer(engine, topic, draft, claim)) is None:
@@ -103,7 +103,7 @@ def _route(engine: Engine, draft: Draft, wake: Wake, deadline: float) -> Wait[To
         deadline = max(deadline, monotonic() + _LEAST_WAIT_FOR_A_LOCAL_ROUTE)
         if not (
             yield from until(
-                lambda: inquiry.answers > answers or not engine.gate.accepting, deadline
+                lambda: inquiry.answers > answers or not engine.gate.admits_caller(), deadline
             )
         ):
             raise WaitTimeoutError(f"topic {topic.name!r} did not open within max_block_ms")

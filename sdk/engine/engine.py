@@ -1,6 +1,7 @@
 """One producer's parts, and its life: flush, close, failure and fork."""
 
 import logging
+from collections.abc import Callable
 from time import monotonic
 
 from ..accumulator.accumulator import Accumulator
@@ -24,6 +25,9 @@ _log = logging.getLogger("forebay")
 _GRACE_WHEN_DRAINED = 1.0
 _GRACE_WHEN_STALLED = 0.05
 _LONGEST_GRACE = 30.0
+# A task that a callback hands to an event loop starts within this many of the loop's turns.
+_TURNS_TO_START_A_TASK = 3
+_PAUSE_FOR_A_TASK = 0.001
 
 
 class Engine:
@@ -45,7 +49,11 @@ class Engine:
         self._failure: BaseException | None = None
         #: Nobody is waiting in close(), so the sender must report what was lost.
         self._unattended = False
+        #: The callers in close(). The sender stays for what their callbacks may yet send.
+        self._closers = 0
+        self._winding_down = False
         self.was_open_at_fork = False
+        self.reporter.callbacks.on_idle = self._wake_sender_if_closing
         transport.attach(self)
         process.register(self)
         self.sender.start()
@@ -53,31 +61,38 @@ class Engine:
     def check_accepting(self) -> None:
         if self._failure is not None:
             raise ProducerError(f"the sender has died: {self._failure!r}") from self._failure
-        if not self.gate.accepting:
+        if not self.gate.admits_caller():
             raise ProducerClosedError("the producer is closed")
 
     def flush(self, wake: Wake, timeout: float | None) -> Wait[None]:
         deadline = deadline_after(timeout)
         if self.reporter.inherited:
             return
-        if not (yield from self.drain(wake, deadline)):
+        if self.gate.accepting:
+            done = yield from self._drain_with_callbacks(wake, deadline, deadline)
+        else:  # only callbacks can send, and what they send is the last of the producer's work
+            done = yield from self._drain_until_idle(wake, deadline, 0)
+        if not done:
+            records = self._pending_records()
+            left = f"with {records} records still on their way" if records else None
             raise WaitTimeoutError(
-                f"flush() timed out after {timeout} s, with {self._pending_records()} records "
-                "still on their way"
+                f"flush() timed out after {timeout} s, {left or 'waiting for callbacks'}"
             )
-        if not (yield from self._catch_up_on_callbacks(wake, deadline)):
-            raise WaitTimeoutError(f"flush() timed out after {timeout} s, waiting for callbacks")
-        self._raise_unseen()
+        self._raise_unseen(closed=False)
 
     def wait_forwarded(self, wake: Wake, timeout: float | None) -> Wait[None]:
         deadline = deadline_after(timeout)
         yield from self.flush(wake, timeout)
         yield from self.transport.await_forwarding(deadline)
 
-    def close(self, wake: Wake, timeout: float | None, cancellable: bool = False) -> Wait[None]:
-        """However this ends, even by an interrupt, the producer is closed with nothing pending.
+    def close(
+        self, wake: Wake, timeout: float | None, tasks_sending: Callable[[], bool] | None = None
+    ) -> Wait[None]:
+        """Refuse all sends but those of callbacks, drain, and stop the sender.
 
-        But if it is `cancellable` and is given up, the sender goes on delivering alone.
+        However this ends, even by an interrupt, the producer is closed with nothing pending. But
+        an event loop may cancel it, and the sender then goes on delivering alone. A loop gives
+        `tasks_sending`, which tells whether a task that a callback started is still in send().
         """
         deadline = deadline_after(timeout)
         if self.reporter.inherited:
@@ -86,30 +101,44 @@ class Engine:
         if self.lock.held():  # a signal handler or a finalizer
             self.close_unattended()
             return
-        self.gate.accepting = False
-        drained = left_to_sender = False
+        in_callback = self.reporter.callbacks.is_caller()
+        with self.lock:
+            was_accepting, self.gate.accepting = self.gate.accepting, False
+            self._closers += 1
+        idle = left_to_sender = drained = False
         try:
             with self.lock:
                 self.wind_down()
-            drained = yield from self.drain(wake, deadline)
+            idle = yield from self._drain_until_idle(
+                wake, deadline, _GRACE_WHEN_DRAINED, tasks_sending
+            )
+            drained = idle or not self._pending_records()
         except GeneratorExit:
-            if cancellable:
+            if tasks_sending is not None:
                 self._unattended = left_to_sender = True
             raise
         finally:
-            if not (drained or left_to_sender):
+            if not (idle or left_to_sender):
                 self.abort("the producer was closed first")
+            if idle and in_callback and was_accepting:
+                self._unattended = True
+            with self.lock:
+                self._closers -= 1
+            self.gate.wake_sender()
+        if idle and in_callback:  # the sender stays for this callback and those behind it
+            self._raise_unseen(closed=False)
+            return
         now = monotonic()
+        yield from self._catch_up_on_callbacks(wake, now + _GRACE_WHEN_STALLED)
         if drained:
             deadline = max(deadline, now + _GRACE_WHEN_DRAINED)
         else:
             deadline = now + _GRACE_WHEN_STALLED
-        yield from self._catch_up_on_callbacks(wake, deadline)
         stalled = any(lane.in_flight for lane in list(self.accumulator.active))
         grace = _GRACE_WHEN_STALLED if stalled else _LONGEST_GRACE
         yield from self.sender.stopped.wait(wake, min(deadline, monotonic() + grace))
         process.unregister(self)
-        self._raise_unseen()
+        self._raise_unseen(closed=True)
 
     def close_unattended(self) -> None:
         """Let the sender drain and close. This takes no lock, so a finalizer may call it."""
@@ -130,14 +159,22 @@ class Engine:
         return figures | self.transport.metrics()
 
     def wind_down(self) -> bool:
-        """Under the lock, once the gate is shut: hurry everything. Return whether any is left."""
-        for claim in self.accumulator.budget.line:
-            claim.wake()
-        self.routes.wake_all()
-        return self.accumulator.flush() | self.parking.flush()
+        """Under the lock, once the gate is shut: hurry everything. Return whether any is left.
+
+        When nothing is left, not even a callback that could send, this seals the gate.
+        """
+        if not self._winding_down:
+            self._winding_down = True
+            self._wake_blocked_sends()
+        if self.accumulator.flush() | self.parking.flush():
+            return True
+        if not (self._closers or self.reporter.callbacks.pending):
+            self._seal()
+        return not self.gate.sealed
 
     def abort(self, reason: str, cause: BaseException | None = None) -> None:
         with self.lock:
+            self._seal()
             self.expiry.abort(reason, cause, journaled=self.transport.journal is not None)
             self.wind_down()
         self.gate.wake_sender()
@@ -154,7 +191,7 @@ class Engine:
         with self.lock:
             self.reporter.callbacks.stop()
             self.gate.assistant.forget_batches()
-            lost = self.reporter.take_unseen() if self._unattended else None
+            lost = self.reporter.take_unseen(closed=True) if self._unattended else None
         if self._unattended:
             process.report_loss(lost)
             process.unregister(self)
@@ -165,6 +202,7 @@ class Engine:
         self.reporter.inherited = True
         self.lock = Mutex()  # one of them may have held it, and metrics() still takes it
         self.gate.accepting = False
+        self.gate.sealed = True
         self.transport.abandon()
 
     def drain(self, wake: Wake, deadline: float) -> Wait[bool]:
@@ -180,6 +218,61 @@ class Engine:
                 return False
         return True
 
+    def _drain_with_callbacks(
+        self, wake: Wake, deadline: float, callbacks_deadline: float
+    ) -> Wait[bool]:
+        drained = yield from self.drain(wake, deadline)
+        return drained and (yield from self._catch_up_on_callbacks(wake, callbacks_deadline))
+
+    def _drain_until_idle(
+        self,
+        wake: Wake,
+        deadline: float,
+        grace: float,
+        tasks_sending: Callable[[], bool] | None = None,
+    ) -> Wait[bool]:
+        """Wait for the records, their callbacks, what those send, and so on.
+
+        Callbacks get at least `grace` seconds in all, however near the deadline is.
+        """
+        callbacks = self.reporter.callbacks
+        last_moment = max(deadline, monotonic() + grace)
+        while (yield from self._drain_with_callbacks(wake, deadline, last_moment)):
+            if callbacks.is_caller():
+                return True
+            with self.lock:
+                groups, idle = callbacks.total, self._is_idle()
+            if idle and tasks_sending is not None and callbacks.total:
+                yield from [0.0] * _TURNS_TO_START_A_TASK
+                if tasks_sending():
+                    idle = False
+                    yield _PAUSE_FOR_A_TASK
+                with self.lock:
+                    idle = idle and callbacks.total == groups and self._is_idle()
+            if idle:
+                return True
+            if monotonic() >= last_moment:
+                break
+        return False
+
+    def _is_idle(self) -> bool:
+        return not (
+            self.reporter.callbacks.pending or self.parking.topics or self.accumulator.pending()
+        )
+
+    def _seal(self) -> None:
+        self.gate.sealed = True
+        self._wake_blocked_sends()
+
+    def _wake_blocked_sends(self) -> None:
+        for claim in self.accumulator.budget.line:
+            claim.wake()
+        self.routes.wake_all()
+
+    def _wake_sender_if_closing(self) -> None:
+        if not self.gate.accepting:
+            self.gate.wake_sender()
+
     def _catch_up_on_callbacks(self, wake: Wake, deadline: float) -> Wait[bool]:
         with self.lock:  # the sender may be between finishing a batch and queueing its callbacks
             reached = self.reporter.callbacks.mark()
@@ -189,8 +282,8 @@ class Engine:
         with self.lock:
             return self.accumulator.pending_records() + len(self.parking.pending())
 
-    def _raise_unseen(self) -> None:
+    def _raise_unseen(self, closed: bool) -> None:
         with self.lock:
-            undelivered = self.reporter.take_unseen()
+            undelivered = self.reporter.take_unseen(closed)
         if undelivered is not None:
             raise undelivered

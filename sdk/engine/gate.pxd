@@ -2,7 +2,7 @@ cimport cython
 
 from ..accumulator.accumulator cimport Accumulator
 from ..accumulator.batch cimport ProducerBatch
-from ..accumulator.budget cimport Claim
+from ..accumulator.budget cimport Budget, Claim
 from ..accumulator.draft cimport Draft
 from ..accumulator.topic cimport Topic
 from ..runtime.clock cimport Clock
@@ -17,18 +17,21 @@ cdef class Gate:
     cdef readonly Mutex lock
     cdef object _parking, _wake_sender
     cdef Clock _clock
-    cdef public bint accepting
+    cdef public bint accepting, sealed
+    cdef Budget _budget
     cdef readonly Assistant assistant
     cdef public double sender_due, sender_woken_at
     cdef long long _tick_ms
     cdef bint _has_shortcut
     cdef Topic _latest_topic
 
+    cpdef bint admits_caller(self) except -1
     @cython.locals(topic=Topic, batch=ProducerBatch, timestamp_ms=cython.longlong)
     cpdef Delivery try_shortcut(self, name, value, key)
     @cython.locals(topic=Topic)
     cpdef Delivery try_offer(self, Draft draft)
-    @cython.locals(delivery=Delivery)
+    @cython.locals(delivery=Delivery, depth=int)
     cpdef Delivery offer(self, Topic topic, Draft draft, Claim claim)
     cpdef wake_sender(self)
+    cdef int _closing_depth(self) except -1
     cdef Delivery _place(self, Topic topic, Draft draft, Claim claim)

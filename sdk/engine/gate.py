@@ -10,8 +10,12 @@ from ..accumulator.parking import Parking
 from ..accumulator.topic import Topic
 from ..config.producer import Config
 from ..delivery import Delivery
+from ..runtime.callbacks import calling_group
 from ..runtime.clock import Clock
 from .assistant import Assistant
+
+# Callbacks that always send again must not keep close() from ending.
+_LONGEST_CHAIN = 1000
 
 
 class Gate:
@@ -25,12 +29,15 @@ class Gate:
     ) -> None:
         self.accumulator = accumulator
         self.lock = accumulator.reporter.lock
+        self._budget = accumulator.budget
         self._parking = parking
         self._clock = clock
         self._wake_sender = wake_sender
         self.assistant = Assistant(accumulator, config, clock, self.wake_sender)
         #: False for good once the producer is closing, has failed or was inherited by a fork.
+        #: The producer's own callbacks may still send, until it is `sealed`.
         self.accepting = True
+        self.sealed = False
         #: When the sender will next look of its own accord.
         self.sender_due = -inf
         #: When it was first woken since its last drain.
@@ -39,6 +46,10 @@ class Gate:
         sees_records = config.key_serializer, config.value_serializer, config.selector
         self._has_shortcut = sees_records == (None,) * 3 and not accumulator.limits.checks_messages
         self._latest_topic: Topic | None = None
+
+    def admits_caller(self) -> bool:
+        """Whether a send from this thread or task would be accepted."""
+        return self.accepting or self._closing_depth() > 0
 
     def try_shortcut(self, name: object, value: object, key: object) -> Delivery | None:
         """Add plain bytes to an open batch that has room to spare, at half the cost of a Draft.
@@ -58,7 +69,7 @@ class Gate:
         self.lock.acquire()
         try:
             batch = topic.usual_batch(key)
-            if batch is None or not self.accepting:
+            if batch is None or not self.accepting or self._budget.available < self._budget.floor:
                 return None
             return batch.append_with_room_to_spare(timestamp_ms, key, value)
         finally:
@@ -78,19 +89,21 @@ class Gate:
 
     def offer(self, topic: Topic, draft: Draft, claim: Claim | None) -> Delivery | None:
         """None means that the gate is shut, or that memory is short and `claim` is in line."""
-        while self.accepting:  # before the lock: after a fork it may be held for ever
+        while self.admits_caller():  # before the lock: after a fork it may be held for ever
             if draft.choice is not None and draft.choice.queue is None and topic.queues:
                 draft.choice.make(topic.queues, topic.healthy)
             self.lock.acquire()
             try:
                 if not self.accepting:
-                    break
+                    if not (depth := self._closing_depth()):
+                        break
+                    self.accumulator.reporter.depth = depth
                 if draft.choice is not None and draft.choice.queue is None and topic.queues:
                     continue  # the route has only just come, and the selector must see it
                 delivery = self._place(topic, draft, claim)
             finally:
                 self.lock.release()
-            if self.accumulator.due < self.sender_due:
+            if self.accumulator.due < self.sender_due or not self.accepting:
                 self.wake_sender()
             return delivery
         return None
@@ -101,7 +114,17 @@ class Gate:
         self.assistant.sender_wanted_at = min(self.assistant.sender_wanted_at, self.sender_woken_at)
         self._wake_sender()
 
+    def _closing_depth(self) -> int:
+        """The caller's place in a chain of callbacks that send. Zero if it may not send."""
+        group = calling_group()
+        if self.sealed or group is None or group.thread is not self.accumulator.reporter.callbacks:
+            return 0
+        return group.depth + 1 if group.depth < _LONGEST_CHAIN else 0
+
     def _place(self, topic: Topic, draft: Draft, claim: Claim | None) -> Delivery | None:
+        if self._budget.available < self._budget.floor and not self._budget.affords(1, claim):
+            self.accumulator.note_shortage()
+            return None
         if not topic.routed:
             return self._parking.park(topic, draft, self._clock.now(), claim)
         delivery = self.accumulator.append(topic, draft)  # unlike `admit`, this needs no clock

@@ -2,8 +2,9 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import closing, suppress
+from typing import Any
 
 import anyio
 from anyio.lowlevel import RunVar
@@ -51,6 +52,7 @@ class _Sleeper:
 
 
 _doorbells: RunVar[_Doorbell] = RunVar("forebay doorbell")
+_waits_of_calls: dict[object, dict[Hashable, tuple[asyncio.Task[None], list[Any]]]] = {}
 
 
 async def wait_on(start: Callable[[Wake], Wait[T]]) -> T:
@@ -64,6 +66,31 @@ async def wait_on(start: Callable[[Wake], Wait[T]]) -> T:
                 result: T = end.value
                 return result
             await sleeper.sleep(seconds)
+
+
+def call_after(
+    key: Hashable, start: Callable[[Wake], Wait[Any]], fn: Callable[[T], object], argument: T
+) -> None:
+    """Call `fn(argument)` on this asyncio loop after a wait. Calls with one `key` share a wait."""
+    waits = _waits_of_calls.setdefault(fn, {})
+    if key not in waits:
+        arguments: list[T] = []
+        waits[key] = asyncio.create_task(_wait_and_call(start, fn, arguments)), arguments
+    waits[key][1].append(argument)
+
+
+def cancel_calls(fn: Callable[[Any], object]) -> int:
+    """Forget all that `call_after` was given for `fn`. Return how many calls were still due."""
+    waits = _waits_of_calls.pop(fn, {})
+    return sum(len(arguments) for task, arguments in waits.values() if task.cancel())
+
+
+async def _wait_and_call(
+    start: Callable[[Wake], Wait[Any]], fn: Callable[[T], object], arguments: list[T]
+) -> None:
+    await wait_on(start)
+    for argument in arguments:
+        fn(argument)
 
 
 def _threadsafe_call_soon() -> Callable[[Callable[[], None]], object]:

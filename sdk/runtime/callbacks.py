@@ -3,14 +3,45 @@
 import logging
 import threading
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from queue import SimpleQueue
 from typing import Any
 
+from attrs import define
+
+from .mutex import Mutex
 from .waiting import Flag
 
 Call = tuple[Callable[[Any], object], Any]
 
 _log = logging.getLogger("forebay")
+
+# A batch may have a minute's worth of callbacks, and a blocked send must not wait for them all.
+_CALLS_PER_REFUND = 64
+
+
+@define(eq=False)
+class CallbackGroup:
+    """Callbacks that were queued together."""
+
+    thread: "CallbackThread"
+    #: The bytes of `buffer_memory` that each holds until it has run.
+    cost: int
+    #: How many sends, each from the callback of the one before, led to these during close().
+    depth: int
+    finished: bool = False
+
+
+_Queued = tuple[CallbackGroup, Sequence[Call]]
+
+# Not a thread's own variable: a callback sends through an AsyncProducer by handing a task to the
+# event loop, and that task inherits the context.
+_group: ContextVar[CallbackGroup | None] = ContextVar("forebay callbacks", default=None)
+
+
+def calling_group() -> CallbackGroup | None:
+    """The group of the callback, of any producer, that runs this code or started this task."""
+    return _group.get()
 
 
 def run_callback(callback: Callable[[Any], object], argument: Any) -> None:
@@ -21,47 +52,74 @@ def run_callback(callback: Callable[[Any], object], argument: Any) -> None:
 
 
 class CallbackThread:
-    """Its methods are called under the producer's lock."""
+    """Its methods are called under the producer's lock, and so are `refund` and `on_idle`."""
 
-    def __init__(self) -> None:
-        self._calls: SimpleQueue[Sequence[Call] | None] = SimpleQueue()
-        self._thread: threading.Thread | None = None
+    def __init__(self, lock: Mutex, refund: Callable[[int], object]) -> None:
+        self._lock = lock
+        self._refund = refund
+        self._queue: SimpleQueue[_Queued | Flag | None] = SimpleQueue()
         self._ended: Flag | None = None
+        self._started = False
+        #: The groups that are queued or running.
+        self.pending = 0
+        #: The groups that were ever put.
+        self.total = 0
+        self.on_idle: Callable[[], object] = lambda: None
 
     def start(self) -> None:
         """Most programs never need it, so it waits for the first callback."""
-        if self._thread is None:
-            thread = threading.Thread(target=self._run, name="forebay-callbacks", daemon=True)
-            thread.start()
-            self._thread = thread
+        if not self._started:
+            threading.Thread(target=self._run, name="forebay-callbacks", daemon=True).start()
+            self._started = True
 
-    def put(self, calls: Sequence[Call]) -> None:
-        self._calls.put(calls)
+    def put(self, calls: Sequence[Call], cost: int, depth: int) -> None:
+        self.pending += 1
+        self.total += 1
+        self._queue.put((CallbackGroup(self, cost, depth), calls))
 
     def mark(self) -> Flag:
         """A flag that is set once what was put so far has run."""
-        if self._ended is not None and not self._is_current():
+        if self._ended is not None and not self.is_caller():
             return self._ended
         reached = Flag()
-        if self._thread is None or self._is_current():  # a callback cannot wait for itself
+        if not self.pending or self.is_caller():  # a callback cannot wait for itself
             reached.set()
         else:
-            self.put([(Flag.set, reached)])
+            self._queue.put(reached)
         return reached
 
     def stop(self) -> None:
         """End the thread once it has run what was put."""
         self._ended = self.mark()
-        self._calls.put(None)
+        self._queue.put(None)
 
-    def _is_current(self) -> bool:
-        return self._thread is threading.current_thread()
+    def is_caller(self) -> bool:
+        """Whether this is a running callback, or a task that one may be waiting for."""
+        group = _group.get()
+        return group is not None and group.thread is self and not group.finished
 
     def _run(self) -> None:
-        while (calls := self._calls.get()) is not None:
-            for callback, argument in calls:
+        while (queued := self._queue.get()) is not None:
+            if isinstance(queued, Flag):
+                queued.set()
+                continue
+            group = queued[0]
+            _group.set(group)
+            self._run_group(*queued)
+            del queued  # keep nothing alive; outside the lock, as this may run finalizers
+            group.finished = True
+            with self._lock:
+                self.pending -= 1
+                if not self.pending:
+                    self.on_idle()
+
+    def _run_group(self, group: CallbackGroup, calls: Sequence[Call]) -> None:
+        for first in range(0, len(calls), _CALLS_PER_REFUND):
+            some = calls[first : first + _CALLS_PER_REFUND]
+            for callback, argument in some:
                 try:
                     callback(argument)
                 except BaseException:  # not even sys.exit() may silence the other callbacks
                     _log.exception("a delivery's callback raised")
-            calls = callback = argument = None  # type: ignore[assignment]  # keep nothing alive
+            with self._lock:
+                self._refund(group.cost * len(some))

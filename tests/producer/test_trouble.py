@@ -60,7 +60,7 @@ def test_only_the_deliveries_not_looked_at_are_counted(target):
     target.has_route = False
     producer = Producer(target, linger_ms=0, retry_backoff_max_ms=5)
     looked, called, _, _ = (producer.send("t", b"x") for _ in range(4))
-    called.add_done_callback(lambda _: None)
+    called.add_done_callback(lambda done: done.exception())
     target.has_route = True
     for _ in range(2):
         with pytest.raises(DeliveryError, match="refused"):
@@ -224,7 +224,7 @@ def test_a_selector_runs_once_the_route_is_known_and_may_fail_alone(target):
     with Producer(target, linger_ms=60_000, retry_backoff_max_ms=5) as producer:
         good = producer.send("t", b"good", selector=lambda queues, *_: queues[0])
         bad = producer.send("t", b"bad", selector=lambda queues, *_: queues[5])
-        bad.add_done_callback(lambda _: None)
+        bad.add_done_callback(lambda done: done.exception())
         target.has_route = True
     assert good.result().offset == 0
     assert "selector raised IndexError" in str(bad.exception())
