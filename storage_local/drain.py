@@ -76,6 +76,11 @@ def try_lock(fd: int) -> bool:
     return True
 
 
+def read_lock(fd: int, position: int, size: int) -> bytes:
+    """Read from the lock file, whose first page every writer keeps in the cache."""
+    return os.pread(fd, size, position)
+
+
 def unlock(fd: int) -> None:
     fcntl.flock(fd, fcntl.LOCK_UN)
 

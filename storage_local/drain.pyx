@@ -11,7 +11,7 @@ from posix.fcntl cimport open as open_file
 from posix.stat cimport stat, struct_stat
 from posix.types cimport off_t
 from posix.uio cimport iovec, preadv
-from posix.unistd cimport close
+from posix.unistd cimport close, pread
 
 from .file_writer cimport O_NOFOLLOW, encode_path
 
@@ -136,6 +136,14 @@ def try_lock(int fd):
     if errno != EAGAIN:
         PyErr_SetFromErrno(OSError)
     return False
+
+
+def read_lock(int fd, off_t position, Py_ssize_t size):
+    cdef bytes data = PyBytes_FromStringAndSize(NULL, size)
+    cdef ssize_t found = pread(fd, <char *>data, size, position)
+    if found < 0:
+        PyErr_SetFromErrno(OSError)
+    return data if found == size else data[:found]
 
 
 def unlock(int fd):

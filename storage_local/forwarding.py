@@ -45,6 +45,17 @@ def unpack_position(data: bytes) -> tuple[Any, ...] | None:
     return _FIELDS.unpack_from(data)[1:] if data[0] == _FORMAT else None
 
 
+def saved_offset(store: "StoreReader", name: str, partition: int) -> int:
+    """The highest offset that a forwarding position has saved for a partition, or 0."""
+    site = store._live_layout.site
+    path = os.path.join(site.root, POSITIONS, f"{name}-{partition}")
+    try:
+        fields = unpack_position(site.fs.read(path, 0, POSITION_SIZE))
+    except (FileNotFoundError, NotADirectoryError):
+        return 0
+    return int(fields[2]) if fields and fields[0] == fingerprint(store.topic(name).id) else 0
+
+
 def first_offset_needed(store: "StoreReader", name: str, partition: int) -> int | None:
     """A retention hold. In doubt it keeps everything, as the forwarder would send everything."""
     site = store._live_layout.site

@@ -31,7 +31,7 @@ class BatchFraming(Framing[BatchHeader]):
     """Bare batches, one after another, as in a Kafka segment."""
 
     head_size = HEADER_SIZE
-    start = re.compile(rb"\0.{7}[\0-\x10].{3}(?:\xff{4}|\0...)\x02.{4}\0", re.DOTALL)
+    start = re.compile(rb"\0.{7}[\0-\x10].{3}(?:\xff{4}|\0...)\x02.{4}[\0-\3]", re.DOTALL)
 
     def head(self, data: Bytes, position: int) -> tuple[BatchHeader, int]:
         try:

@@ -1,12 +1,11 @@
 """The file seam. Every file operation of the store is a method of one replaceable object.
 
 Files are named by path and closed again at once, but for `keep_log_open`. So the store's only
-lasting descriptors are its lock's, however many partitions there are. Nothing is written through a
+lasting descriptor is its lock's, however many partitions there are. Nothing is written through a
 symbolic link.
 """
 
 import fcntl
-import mmap
 import os
 import stat
 from collections.abc import Iterator, Sequence
@@ -27,6 +26,7 @@ class FileSystem(FileWriter):
     size = staticmethod(drain.file_size)
     create_files = staticmethod(drain.create_files)
     try_lock = staticmethod(drain.try_lock)
+    read_lock = staticmethod(drain.read_lock)
     unlock = staticmethod(drain.unlock)
 
     def open_lock(self, path: str) -> int:
@@ -35,15 +35,10 @@ class FileSystem(FileWriter):
     def wait_for_lock(self, fd: int) -> None:
         fcntl.flock(fd, fcntl.LOCK_EX)
 
-    def read_stamp(self, fd: int, size: int) -> bytes:
-        return os.pread(fd, size, 0)
-
-    def map_stamp(self, fd: int, size: int) -> mmap.mmap:
-        """The mapping has a descriptor of its own, which shares the lock."""
-        return mmap.mmap(fd, size, prot=mmap.PROT_READ)
-
-    def stamp_lock(self, fd: int, stamp: bytes) -> None:
-        os.pwrite(fd, stamp, 0)
+    def write_lock(self, fd: int, position: int, data: bytes) -> None:
+        while data:
+            written = os.pwrite(fd, data, position)
+            position, data = position + written, data[written:]
 
     def modified_ms(self, path: str) -> int:
         return os.stat(path).st_mtime_ns // 1_000_000

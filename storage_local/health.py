@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from attrs import evolve
 
+from .ends import loss_problem, noted_losses
 from .errors import DamageError
 from .journal.format import DIRECTORY as JOURNALS
 from .layout import Finding, Report
@@ -29,6 +30,7 @@ def verify(store: "Store") -> Report:
 def repair(store: "Store") -> list[Finding]:
     with store._locked():
         store._announce_change()
+        store._lock.announce_topics(store._topic_names())
         for name in store._catalog.names(".gone"):
             store._finish_deletion(name)
         mended = [_reset_settings(store, *item) for item in _damaged_settings(store).items()]
@@ -36,6 +38,7 @@ def repair(store: "Store") -> list[Finding]:
             store._save(evolve(topic, num_partitions=count), topic)
             mended.append(evolve(finding, remedy=f"the topic now has {count} partitions"))
         mended += store._layout.repair(store.topics()) + repair_notes(store)
+        mended += _acknowledge_losses(store)
         waiting = _journal_findings(store)
         store.finish_journals()
         return mended + [evolve(each, remedy="stored them") for each in waiting]
@@ -48,6 +51,8 @@ def _check(store: "Store") -> Report:
     topics = store._topics_but(damaged)
     report.findings += [finding for _, _, finding in _hidden_partitions(store, topics)]
     store._live_layout.verify(topics, report)
+    report.findings += [finding for _, _, finding in _short_logs(store, topics)]
+    report.findings += noted_losses(store._site)
     report.findings += check_notes(store)
     with suppress(DamageError):  # which is among the findings already
         report.findings += _journal_findings(store)
@@ -62,6 +67,28 @@ def _hidden_partitions(store: "Store", topics: list[Topic]) -> Iterator[tuple[To
         if last := next((n for n in reversed(beyond) if store._layout.size(topic, n)), 0):
             problem = f"partition {last} has records, but the settings leave it out"
             yield topic, last + 1, Finding(store._catalog.path(topic.name), 0, problem)
+
+
+def _short_logs(store: "Store", topics: list[Topic]) -> Iterator[tuple[Topic, int, Finding]]:
+    """The partitions that have lost their end, where no writer has come since."""
+    for topic in topics:
+        for partition in range(topic.num_partitions if topic.id else 0):
+            # In this order, since a live writer's log can only have grown meanwhile.
+            if reached := store._ends.reached(topic, partition):
+                with suppress(DamageError):  # which is among the findings already
+                    if (end := store._layout.end_offset(topic, partition)) < reached:
+                        problem = loss_problem(f"{topic.name}-{partition}", end, reached)
+                        yield topic, partition, Finding(store._site.root, 0, problem)
+
+
+def _acknowledge_losses(store: "Store") -> list[Finding]:
+    for topic, partition, _ in _short_logs(store, store.topics()):
+        store._ends.least(topic, partition).offset = store._ends.reached(topic, partition)
+        store._checked_end(topic, partition)
+    losses = list(noted_losses(store._site))
+    for loss in losses:
+        store._site.fs.remove(loss.path)
+    return [evolve(loss, remedy="marked them as lost") for loss in losses]
 
 
 def _journal_findings(store: "Store") -> list[Finding]:

@@ -153,6 +153,10 @@ class Layout(ABC):
         return self.end_offset(topic, partition)
 
     @abstractmethod
+    def recover(self, topic: Topic, partition: int) -> int:
+        """Get ready to append, cutting any torn tail. Returns the offset at which the log stops."""
+
+    @abstractmethod
     def append(self, entries: Sequence[tuple[Topic, int, Buffers]]) -> list[int | StoreError]:
         """As `Store._append_many`. No entry is empty, and no partition comes twice."""
 

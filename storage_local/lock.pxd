@@ -3,9 +3,10 @@ cimport cython
 
 @cython.final
 cdef class WriterLock:
-    cdef object _fs, _on_change, _mapped
+    cdef object _fs, _on_change
     cdef str _path
-    cdef bytes _name, _stamp
+    cdef bytes _name, _stamp, _token, _found
+    cdef set _noted
     cdef readonly object threads
     cdef int _depth
     cdef readonly int _fd

@@ -3,14 +3,14 @@
 The lock file holds a stamp of two random halves. A writer puts its own name in the first half
 before it touches anything, so finding that name there means that nobody else has written since.
 The second half changes when more than appends happened, and everything cached must go.
+The rest of the file is described in changes.py.
 """
 
 import os
 import threading
-from collections.abc import Callable
-from contextlib import suppress
-from mmap import mmap
+from collections.abc import Callable, Iterable
 
+from .changes import TOKEN_AT, TOKEN_END, add_names
 from .fs import FileSystem
 
 LOCK_FILE = "forebay.lock"
@@ -28,8 +28,11 @@ class WriterLock:
         self.threads = threading.RLock()  # guards the fields below
         self._depth = 0
         self._fd = -1
-        self._mapped: mmap | None = None  # shows the stamp without a system call
         self._stamp: bytes | None = None
+        self._token: bytes | None = None
+        self._found: bytes | None = None  # the two together
+        #: The topics that watchers have been told of under this token. None if nobody watches.
+        self._noted: set[str] | None = None
         self._reopen = False
 
     def __enter__(self) -> None:
@@ -58,8 +61,17 @@ class WriterLock:
     def announce_change(self) -> None:
         """Call with the lock held, before doing anything other than appending."""
         stamp = self._name + os.urandom(_HALF)
-        self._fs.stamp_lock(self._fd, stamp)
-        self._stamp = stamp
+        self._fs.write_lock(self._fd, 0, stamp)
+        self._stamp, self._found = stamp, None
+
+    def is_watched(self) -> bool:
+        return self._noted is not None
+
+    def announce_topics(self, names: Iterable[str]) -> None:
+        """Tell any watchers. Call with the lock held, before changing these topics."""
+        if self._noted is not None and (fresh := set(names) - self._noted):
+            add_names(self._fs, self._fd, fresh)
+            self._noted |= fresh
 
     def start_afresh(self) -> None:
         """Trust nothing at the next turn: the directory itself may have been replaced."""
@@ -72,9 +84,6 @@ class WriterLock:
     def abandon(self) -> None:
         """In a forked child. It shares the parent's lock, so unlocking would free that too."""
         fd, self._fd = self._fd, -1
-        mapped, self._mapped = self._mapped, None
-        if mapped is not None:
-            mapped.close()
         if fd >= 0:
             os.close(fd)
 
@@ -86,23 +95,24 @@ class WriterLock:
             self._fd = self._fs.open_lock(self._path)
         if not self._fs.try_lock(self._fd):
             self._fs.wait_for_lock(self._fd)
-        if self._mapped is None or self._mapped[:] != self._stamp:
-            self._take_over()
+        found = self._fs.read_lock(self._fd, 0, TOKEN_END)
+        if found != self._found:
+            self._take_over(found)
 
-    def _take_over(self) -> None:
-        found = self._mapped[:] if self._mapped else self._fs.read_stamp(self._fd, 2 * _HALF)
-        if found == self._stamp:
-            return
-        stamp = self._name + found[_HALF:].ljust(_HALF, b"\0")
-        self._fs.stamp_lock(self._fd, stamp)
-        self._on_change(stamp == self._stamp)
-        self._stamp = stamp
-        if self._mapped is None:
-            with suppress(OSError, ValueError):  # reading it each time is only slower
-                self._mapped = self._fs.map_stamp(self._fd, len(stamp))
+    def _take_over(self, found: bytes) -> None:
+        stamp = self._name + found[_HALF:TOKEN_AT].ljust(_HALF, b"\0")
+        token = found[TOKEN_AT:]
+        if found[:TOKEN_AT] != self._stamp:
+            self._fs.write_lock(self._fd, 0, stamp)
+            self._on_change(stamp == self._stamp)
+            self._stamp = stamp
+        if token != self._token:
+            self._token = token
+            self._noted = set() if any(token) else None
+        self._found = stamp + token
 
     def _close_file(self) -> None:
-        self._stamp = None
+        self._stamp = self._token = self._found = None
         self._reopen = False
         try:
             if self._fd >= 0:  # closing is not enough while a forked child has the descriptor

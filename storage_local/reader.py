@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import ParamSpec, TypeVar
 
 from .directory import DEFAULT_LAYOUT, layout_class, read_marker
+from .ends import saved_end
 from .errors import InvalidArgumentError, StoreError, UnknownTopicError, disk_error
 from .journal import recovery
 from .layout import Cursor, Layout, Site, StoredBatch
@@ -150,7 +151,8 @@ class StoreReader:
     def end_offset(self, topic: str, partition: int) -> int:
         """The offset that the next record will get."""
         found = self._topic_with(topic, partition)
-        return self._live_layout.end_offset(found, partition)
+        end = self._live_layout.end_offset(found, partition)
+        return max(end, saved_end(self._site, found, partition))
 
     @typed_errors
     def offset_for_time(self, topic: str, partition: int, since_ms: int) -> int | None:

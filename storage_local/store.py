@@ -164,6 +164,7 @@ class Store(StoreWriter):
                 with suppress(DamageError):  # its settings are about to go anyway
                     self.topic(name)
                 self._announce_change()
+                self._lock.announce_topics([name])
                 self._catalog.begin_deletion(name)
             self._finish_deletion(name)
 
@@ -195,4 +196,5 @@ class Store(StoreWriter):
     def _retain(self, topics: Sequence[Topic], now_ms: int) -> int:
         """Apply the limits of these topics, which need not be their stored ones."""
         with self._locked(), recovery.one_survey():
+            self._ends.turn += 1
             return self._layout.apply_retention(topics, now_ms)

@@ -6,13 +6,16 @@ the others did. A store that only reads never takes it.
 
 import errno
 import os
+import struct
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 import attrs
 
+from .changes import Watch
 from .directory import write_marker
+from .ends import End, Ends
 from .errors import (
     DiskError,
     InvalidArgumentError,
@@ -23,7 +26,7 @@ from .errors import (
 from .framing import check_new_batch
 from .fs import FileSystem
 from .layout import Buffers, Site
-from .lock import WriterLock
+from .lock import LOCK_FILE, WriterLock
 from .reader import StoreReader, typed_errors
 from .records.header import Bytes, read_header
 from .topics import MAX_PARTITIONS, Topic, check_number, check_topic_name, new_id, new_topic
@@ -31,6 +34,7 @@ from .topics import MAX_PARTITIONS, Topic, check_number, check_topic_name, new_i
 Entry = tuple[str, int, Buffers]
 
 _DIRECTORY_CHANGED = (errno.ENOENT, errno.ESTALE)
+_OFFSET_AND_DELTA = struct.Struct(">q15xi").unpack_from
 _stores: "weakref.WeakSet[StoreWriter]" = weakref.WeakSet()
 
 
@@ -49,6 +53,8 @@ class StoreWriter(StoreReader):
             if self._topics and not self._closed:
                 with suppress(StoreError), self._locked():  # indexes can be rebuilt
                     self._layout.flush()
+            if not self._closed:
+                self._save_ends()
             self._closed = True
             self._site.fs.keep_log_open(False)
             self._lock.close()
@@ -107,13 +113,14 @@ class StoreWriter(StoreReader):
             return [error] * len(entries)
 
     def sync(self, topic: str, partition: int, from_offset: int = 0) -> int:
-        """Make a partition survive power loss, whoever wrote it, up to the offset returned."""
+        """Make a partition survive power loss, whoever wrote it, up to the offset returned.
+
+        No offset below that one is ever given to another record, even if the log's end is lost.
+        """
         with self._locked():  # so that the end is not one that a failing append takes back
             found = self._topic_with(topic, partition)
-            end = self._layout.next_offset(found, partition)
-            if found.id and found not in self._synced_topics:
-                self._catalog.sync()
-                self._synced_topics.add(found)
+            end = self._firm_end(found, partition)
+            self._sync_settings(found)
         try:
             self._layout.sync(found, partition, from_offset)
         except OSError as error:
@@ -122,6 +129,58 @@ class StoreWriter(StoreReader):
             with self._locked():
                 raise
         return end
+
+    def _sync_settings(self, topic: Topic) -> None:
+        if topic.id and topic not in self._synced_topics:
+            self._catalog.sync()
+            self._synced_topics.add(topic)
+
+    def _watch(self) -> Watch:
+        """A way to learn which topics any process has changed. See `Watch.poll`."""
+        return Watch(self._site.fs, os.path.join(self._site.root, LOCK_FILE), self._topic_names)
+
+    def _topic_names(self) -> set[str]:
+        return {*self._live_layout.discover(), *self._catalog.names()}
+
+    def _firm_end(self, topic: Topic, partition: int) -> int:
+        """The log's end, once it is sure that no offset before it will be used again."""
+        end = self._layout.next_offset(topic, partition)
+        if not topic.id:  # a broker's own log, which is not ours to mend
+            return end
+        if end < self._ends.least(topic, partition).offset:
+            try:
+                end = self._checked_end(topic, partition).offset
+            except (OSError, DiskError) as error:  # what is left can be read on a full disk too
+                if isinstance(error, SyncError):
+                    raise
+                self._note_failure(error)
+        self._ends.save(topic.name, partition, end)
+        return end
+
+    def _checked_end(self, topic: Topic, partition: int) -> End:
+        """Recover a partition, and mark any offsets that its end has lost."""
+        end = self._ends.least(topic, partition)
+        log_end = self._layout.recover(topic, partition)
+        if log_end < end.offset:
+            self._lock.announce_topics([topic.name])
+            self._ends.give_up(self._layout, topic, partition, log_end, end.offset)
+        end.offset, end.turn = max(end.offset, log_end), self._ends.turn
+        return end
+
+    def _save_ends(self) -> None:
+        """Write down how far this process has appended."""
+        with self._lock.threads:
+            if self._ends.any_unsaved():
+                with suppress(StoreError), self._locked():
+                    self._ends.save_all(self._catalog.load)
+
+    def _highest_position(self, topic: Topic, partition: int) -> int:
+        """The furthest that a forwarder, a named reader or a delay lane has saved its place."""
+        from . import forwarding
+        from .messaging import upkeep
+
+        forwarded = forwarding.saved_offset(self, topic.name, partition)
+        return max(forwarded, upkeep.saved_offset(self, topic, partition))
 
     def _first_held(self, topic: str, partition: int) -> int | None:
         """Asked under the lock, and only when retention is about to delete something."""
@@ -135,6 +194,8 @@ class StoreWriter(StoreReader):
 
     def _append(self, entries: Sequence[Entry]) -> list[int | StoreError]:
         ready = []
+        ends = self._ends
+        reached: list[End] = []
         refused: list[tuple[int, StoreError]] = []
         for name, partition, batches in entries:
             topic = self._topics.get(name)
@@ -143,10 +204,21 @@ class StoreWriter(StoreReader):
                     raise InvalidArgumentError("an entry needs at least one batch")
                 if topic is None or not 0 <= partition < topic.num_partitions:
                     topic = self._topics[name] = self._topic_for_append(name, partition)
+                end = ends.known.get((name, partition))
+                if end is None or end.turn != ends.turn:
+                    end = self._checked_end(topic, partition)
                 ready.append((topic, partition, batches))
-            except StoreError as error:
-                refused.append((len(ready) + len(refused), error))
+                reached.append(end)
+            except (OSError, StoreError) as error:
+                refusal = disk_error(error) if isinstance(error, OSError) else error
+                refused.append((len(ready) + len(refused), refusal))
+        if self._lock.is_watched():
+            self._lock.announce_topics([topic.name for topic, _, _ in ready])
         results = self._layout.append(ready)
+        for index, end in enumerate(reached):
+            if type(results[index]) is int:
+                offset, delta = _OFFSET_AND_DELTA(ready[index][2][-1])
+                end.offset = offset + delta + 1
         for index, refusal in refused:
             results.insert(index, refusal)
         return results
@@ -180,6 +252,7 @@ class StoreWriter(StoreReader):
         return old
 
     def _save(self, topic: Topic, old: Topic | None) -> Topic:
+        self._lock.announce_topics([topic.name])
         if self._catalog.is_being_deleted(topic.name):
             self._finish_deletion(topic.name)
         if old:
@@ -200,6 +273,7 @@ class StoreWriter(StoreReader):
 
     def _finish_deletion(self, name: str) -> None:
         self._layout.delete_topic(name)
+        self._ends.remove(name)
         self._catalog.end_deletion(name)
 
     def _announce_change(self) -> None:
@@ -207,6 +281,7 @@ class StoreWriter(StoreReader):
         self._others_wrote(False)
 
     def _others_wrote(self, only_appends: bool) -> None:
+        self._ends.turn += 1
         if not only_appends:
             self._site.fs.keep_log_open(False)
             self._topics.clear()
@@ -218,6 +293,7 @@ class StoreWriter(StoreReader):
         self._layout.others_wrote(only_appends)
 
     def _note_failure(self, error: object) -> None:
+        self._ends.turn += 1
         if isinstance(error, SyncError) and not self._stopped_by:
             self._stopped_by = error
             with suppress(OSError):  # makes the other writers rewrite the tail
@@ -235,6 +311,7 @@ class StoreWriter(StoreReader):
     def _start_writing_afresh(self) -> None:
         self._lock = WriterLock(self._site.fs, self._site.root, self._others_wrote)
         self._topics: dict[str, Topic] = {}  # those appended to; guarded by the lock
+        self._ends = Ends(self._site, self._highest_position)
 
 
 def _after_fork_in_child() -> None:

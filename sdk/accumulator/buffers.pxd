@@ -6,6 +6,7 @@ from storage_local.records.builder cimport BatchBuilder
 @cython.final
 cdef class HeapSlot:
     cdef readonly BatchBuilder builder
+    cdef readonly int mark
 
 
 @cython.final
@@ -13,5 +14,5 @@ cdef class HeapBuffers:
     cdef Py_ssize_t _usual_size, _most_kept
     cdef list _kept
 
-    cpdef HeapSlot reserve(self, Py_ssize_t capacity, topic, partition, timestamp_ms)
+    cpdef HeapSlot reserve(self, Py_ssize_t capacity, topic, partition, timestamp_ms, int mark=*)
     cpdef release(self, HeapSlot slot)

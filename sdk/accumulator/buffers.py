@@ -11,23 +11,28 @@ class Slot(Protocol):
     """The room for one batch."""
 
     builder: BatchBuilder
+    #: From 0 to 3. The embedded store keeps it in the batch's attributes.
+    mark: int
 
     def disown(self) -> None:
         """Its records were reported as failed, so nobody may ever store them from here."""
 
 
 class Buffers(Protocol):
-    def reserve(self, capacity: int, topic: str, partition: int, timestamp_ms: int) -> Slot | None:
+    def reserve(
+        self, capacity: int, topic: str, partition: int, timestamp_ms: int, mark: int = 0
+    ) -> Slot | None:
         """None means that there is no room until every slot has been released."""
 
     def release(self, slot: Any) -> None: ...
 
 
 class HeapSlot:
-    __slots__ = ("builder",)
+    __slots__ = ("builder", "mark")
 
-    def __init__(self, builder: BatchBuilder) -> None:
+    def __init__(self, builder: BatchBuilder, mark: int = 0) -> None:
         self.builder = builder
+        self.mark = mark
 
     def disown(self) -> None:
         pass
@@ -41,10 +46,12 @@ class HeapBuffers:
         self._most_kept = min(_MOST_KEPT_BYTES, limit // 8) // max(usual_size, 1024)
         self._kept: list[memoryview] = []
 
-    def reserve(self, capacity: int, topic: str, partition: int, timestamp_ms: int) -> HeapSlot:
+    def reserve(
+        self, capacity: int, topic: str, partition: int, timestamp_ms: int, mark: int = 0
+    ) -> HeapSlot:
         if capacity == self._usual_size and self._kept:
-            return HeapSlot(BatchBuilder(self._kept.pop(), timestamp_ms))
-        return HeapSlot(BatchBuilder(memoryview(bytearray(capacity)), timestamp_ms))
+            return HeapSlot(BatchBuilder(self._kept.pop(), timestamp_ms), mark)
+        return HeapSlot(BatchBuilder(memoryview(bytearray(capacity)), timestamp_ms), mark)
 
     def release(self, slot: HeapSlot) -> None:
         buffer = slot.builder.buffer

@@ -13,5 +13,5 @@ cdef class Appender:
 
     @cython.locals(entries=list, results=list, number=Py_ssize_t)
     cpdef append(self, shipments, list events)
-    @cython.locals(batch=ProducerBatch, slot=JournalSlot)
+    @cython.locals(batch=ProducerBatch, slot=JournalSlot, mark=int)
     cdef list _seal(self, batches)

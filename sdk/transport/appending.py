@@ -5,6 +5,7 @@ from typing import Any
 
 from storage_local import Store, StoreError
 from storage_local.journal.writer import Journal
+from storage_local.records.header import set_mark
 from storage_local.writer import Entry
 
 from ..accumulator.batch import ProducerBatch
@@ -40,11 +41,14 @@ class Appender:
         sealed = []
         for batch in batches:
             if self._journal is None:
-                sealed.append(batch.seal())
+                data, mark = batch.seal(), batch.slot.mark
             else:
                 slot: Any = batch.slot
                 producer_id, epoch, sequence = slot.stamp()
-                sealed.append(batch.seal(producer_id, epoch, sequence))
+                data, mark = batch.seal(producer_id, epoch, sequence), slot.mark
+            if mark:
+                set_mark(data, mark)
+            sealed.append(data)
         return sealed
 
 

@@ -115,6 +115,10 @@ class CommitLogLayout(Layout):
     def index_entries(self, topic: Topic, partition: int) -> Iterator[tuple[str, dict[str, int]]]:
         return index_entries(*self._files(topic, partition))
 
+    def recover(self, topic: Topic, partition: int) -> int:
+        ledger = self._caught_up().tail.ledger
+        return ledger.find(topic.name, ledger.id_of(topic), partition).offset
+
     def append(self, entries: Sequence[tuple[Topic, int, Buffers]]) -> list[int | StoreError]:
         if not entries:
             return []

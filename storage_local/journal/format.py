@@ -19,6 +19,7 @@ MARKER_SIZE = 8
 PROGRESS = struct.Struct("<II")  # bytes of records; CRC-32C of the label and those bytes
 LABEL_AT = MARKER_SIZE + PROGRESS.size
 LABEL = struct.Struct("<QqiBB")  # sequence, base timestamp, partition, codec, topic's length
+LABEL_MARK_SHIFT = 6  # the batch's mark shares the codec's byte
 BATCH_AT = 288  # room for the longest topic name, and a multiple of eight
 
 _NAME = re.compile(r"\d{20}-([0-7][0-9a-f]{15})\.journal")
@@ -33,6 +34,7 @@ class Entry(NamedTuple):
     codec_id: int
     base_timestamp: int
     records: bytes
+    mark: int = 0
 
 
 def file_name(created_ns: int, journal_id: int) -> str:
@@ -75,4 +77,5 @@ def _read_slot(data: bytes | mmap.mmap, start: int) -> Entry | None:
     if not size or len(records) < size or crc32c(records, crc32c(label)) != checksum:
         return None
     topic = label[LABEL.size :].decode("ascii", "replace")
-    return Entry(sequence, topic, partition, codec_id, base_timestamp, records)
+    mark, codec_id = divmod(codec_id, 1 << LABEL_MARK_SHIFT)
+    return Entry(sequence, topic, partition, codec_id, base_timestamp, records, mark)

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING
 from ..errors import CodecError, StoreError, UnknownTopicError
 from ..records.codecs import codec_for_id
 from ..records.decoder import decode_records
-from ..records.header import HEADER_SIZE, read_header, write_header
+from ..records.header import HEADER_SIZE, MARK_SHIFT, read_header, write_header
 from .format import DIRECTORY, Entry, find_entries, id_in, stamp
 
 if TYPE_CHECKING:
@@ -160,7 +160,8 @@ def _seal(entry: Entry, journal_id: int) -> bytearray:
         codec = codec_for_id(0)
     batch = bytearray(HEADER_SIZE) + codec.compress(entry.records)
     stamps = stamp(journal_id, entry.sequence)
-    write_header(batch, codec.id, count, entry.base_timestamp, newest, *stamps)
+    attributes = codec.id | entry.mark << MARK_SHIFT
+    write_header(batch, attributes, count, entry.base_timestamp, newest, *stamps)
     return batch
 
 

@@ -9,12 +9,13 @@ cdef class Journal
 @cython.final
 cdef class JournalSlot:
     cdef readonly BatchBuilder builder
+    cdef readonly int mark
     cdef Journal _journal
     cdef object _start, _size, _view, _progress
     cdef long long _sequence
     cdef bint _in_use
 
-    @cython.locals(journal=Journal)
+    @cython.locals(journal=Journal, codec_and_mark=int)
     cdef _occupy(self, Py_ssize_t capacity, str topic, partition, timestamp_ms)
     cdef _vacate(self)
     cpdef tuple stamp(self)
@@ -31,7 +32,9 @@ cdef class Journal:
     cdef bint _has_disowned, _closed
 
     @cython.locals(slot=JournalSlot, free=list, size=Py_ssize_t)
-    cpdef JournalSlot reserve(self, Py_ssize_t capacity, str topic, partition, timestamp_ms)
+    cpdef JournalSlot reserve(
+        self, Py_ssize_t capacity, str topic, partition, timestamp_ms, int mark=*
+    )
     cpdef bint has_room(self, Py_ssize_t capacity) except -1
     @cython.locals(gaps=list, start=Py_ssize_t)
     cdef Py_ssize_t _size_for(self, Py_ssize_t capacity) except -1

@@ -13,7 +13,7 @@ from contextlib import suppress
 
 from ..errors import disk_error
 from ..records.builder import BatchBuilder
-from .format import BATCH_AT, DIRECTORY, LABEL_AT, MARKER_SIZE, file_name, stamp
+from .format import BATCH_AT, DIRECTORY, LABEL_AT, LABEL_MARK_SHIFT, MARKER_SIZE, file_name, stamp
 from .labels import free_slot, label_slot
 
 _ZEROS_AT_A_TIME = 1 << 20
@@ -27,6 +27,8 @@ class JournalSlot:
         self._view = view
         self._progress = view[MARKER_SIZE:LABEL_AT]
         self._in_use = False
+        #: What goes in the MARK_MASK bits of its batch's attributes.
+        self.mark = 0
 
     def stamp(self) -> tuple[int, int, int]:
         """What its batch must be sealed with, so that recovery can tell that it was stored."""
@@ -40,10 +42,12 @@ class JournalSlot:
     def _occupy(self, capacity: int, topic: str, partition: int, timestamp_ms: int) -> None:
         journal = self._journal
         journal._sequence = self._sequence = journal._sequence + 1
+        codec_and_mark = journal._codec_id
+        if self.mark:
+            codec_and_mark |= self.mark << LABEL_MARK_SHIFT
         checksum = label_slot(
-            self._view, journal._id, self._sequence, timestamp_ms, partition, journal._codec_id,
-            topic,
-        )  # fmt: skip
+            self._view, journal._id, self._sequence, timestamp_ms, partition, codec_and_mark, topic
+        )
         room = self._view[BATCH_AT : BATCH_AT + capacity]
         self.builder = BatchBuilder(room, timestamp_ms, self._progress, checksum)
         self._in_use = True
@@ -77,13 +81,17 @@ class Journal:
         self._closed = False
 
     def reserve(
-        self, capacity: int, topic: str, partition: int, timestamp_ms: int
+        self, capacity: int, topic: str, partition: int, timestamp_ms: int, mark: int = 0
     ) -> JournalSlot | None:
-        """None means that there is no room until every slot has been released."""
+        """Lend a slot for one batch, which is stored with `mark`, from 0 to 3.
+
+        None means that there is no room until every slot has been released.
+        """
         size = min(BATCH_AT + _round_up(capacity), self._limit)
         free = self._free.get(size)
         slot = free.pop() if free else self._new_slot(size)
         if slot is not None:
+            slot.mark = mark
             slot._occupy(capacity, topic, partition, timestamp_ms)
             self._lent += 1
         return slot

@@ -80,7 +80,9 @@ def lane_topics(store: "Store") -> list[Topic]:
 def ensure_lanes(store: "Store", topic: str) -> None:
     # First, because the directory is what tells other writers that there may be work.
     store._live_layout.site.fs.make_directory(os.path.join(store.path, DIRECTORY))
-    store.ensure_topic(topic, LATER_WAIT + 1, **TRANSIENT)
+    with store._locked():
+        # Or power loss could keep a waiting message, but not the settings by which it is found.
+        store._sync_settings(store.ensure_topic(topic, LATER_WAIT + 1, **TRANSIENT))
 
 
 def now_ms() -> int:

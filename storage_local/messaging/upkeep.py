@@ -2,15 +2,16 @@
 
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from ..errors import DamageError, UnknownTopicError
 from ..layout import Finding
 from ..segment import set_aside
-from ..topics import DELAY_PREFIX, RETRY_PREFIX
+from ..topics import DELAY_PREFIX, RETRY_PREFIX, Topic
 from .halves import all_halves
 from .notes import read_note
-from .positions import load_positions, position_paths
+from .positions import group_names, load_positions, position_path, position_paths
 from .schedule import load_schedule, schedule_path
 
 if TYPE_CHECKING:
@@ -23,6 +24,21 @@ def first_offset_needed(store: "StoreReader", topic: str, partition: int) -> int
         return min(_needed(store, topic, partition), default=None)
     except DamageError:
         return 0
+
+
+def saved_offset(store: "StoreReader", topic: Topic, partition: int) -> int:
+    """The highest position that a named reader or a delay lane has saved, or 0."""
+    offsets = [0]
+    paths = [position_path(store, group, topic.name) for group in group_names(store)]
+    if topic.name.startswith(RETRY_PREFIX):
+        paths += position_paths(store, topic.name.removeprefix(RETRY_PREFIX))
+    for path in paths:
+        with suppress(DamageError, NotADirectoryError):  # its reader will not start from there
+            offsets.append(load_positions(store, path).get((topic.id, partition), 0))
+    if topic.name.startswith(DELAY_PREFIX):
+        with suppress(DamageError):
+            offsets.append(load_schedule(store).position(topic, partition))
+    return max(offsets)
 
 
 def check_notes(store: "StoreReader") -> list[Finding]:

@@ -93,8 +93,11 @@ class PartitionedLayout(Layout):
 
     def next_offset(self, topic: Topic, partition: int) -> int:
         if (topic.name, partition) in self._writers:
-            return self._writer(topic, partition).indexer.next_offset
+            return self.recover(topic, partition)
         return self.end_offset(topic, partition)
+
+    def recover(self, topic: Topic, partition: int) -> int:
+        return self._writer(topic, partition).indexer.next_offset
 
     def append(self, entries: Sequence[tuple[Topic, int, Buffers]]) -> list[int | StoreError]:
         results: list[int | StoreError] = []

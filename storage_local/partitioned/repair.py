@@ -54,7 +54,7 @@ def repair_partition(site: Site, partition: Partition) -> Iterator[Finding]:
     for lost in lost_segments(partition, listing):
         for suffix in (".index", ".timeindex"):
             fs.remove(lost.path.removesuffix(".log") + suffix)
-        yield evolve(lost, remedy=f"removed the index; offsets from {end} on will be used again")
+        yield evolve(lost, remedy=f"removed the index; the log stops at offset {end}")
     fs.sync(partition.directory)
 
 

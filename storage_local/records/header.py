@@ -17,12 +17,15 @@ CODEC_MASK = 0x07
 LOG_APPEND_TIME = 0x08
 TRANSACTIONAL = 0x10
 CONTROL = 0x20
+#: Two bits that Kafka leaves unused. A spool notes in them how a batch's records were placed.
+MARK_SHIFT = 8
+MARK_MASK = 0x300
 
 _HEADER = struct.Struct(">qiibIhiqqqhii")
 _CRC = struct.Struct(">I")
 _MAGIC_AT = 16
 _CRC_AT = 17
-_CRC_COVERS_FROM = 21
+_CRC_COVERS_FROM = _MARK_AT = 21
 
 
 class BatchHeader(NamedTuple):
@@ -100,6 +103,12 @@ def write_header(
         batch, 0, 0, len(batch) - LENGTH_END, -1, MAGIC, 0, attributes, record_count - 1,
         base_timestamp, max_timestamp, producer_id, producer_epoch, base_sequence, record_count,
     )  # fmt: skip
+    _CRC.pack_into(batch, _CRC_AT, checksum(batch))
+
+
+def set_mark(batch: bytearray | memoryview, mark: int) -> None:
+    """Put a mark, from 0 to 3, in the attributes of a whole batch."""
+    batch[_MARK_AT] = mark
     _CRC.pack_into(batch, _CRC_AT, checksum(batch))
 
 

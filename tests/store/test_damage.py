@@ -22,19 +22,22 @@ def reopen(reopen):
 
 
 class Sample:
-    """A closed store of five batches, which `put` resets with other bytes in its log."""
+    """A dead writer's store of five batches, which `put` resets with other bytes in its log."""
 
     def __init__(self, reopen, path, last=None):
         with reopen() as store:
             fill(store, 4)
             store.append("t", 0, last or numbered(8, 2))
             batches = list(store.read_batches("t", 0))
+        self._ends = path / "ends"  # with it, a torn tail would be known as a loss
+        shutil.rmtree(self._ends)
         self.log = Path(batches[0].path)
         self.data = self.log.read_bytes()
         self.positions = [found.position for found in batches] + [len(self.data)]
         self._files = {file: data for file, data in snapshot(path).items() if data is not False}
 
     def put(self, data):
+        shutil.rmtree(self._ends, ignore_errors=True)
         for added in set(self.log.parent.iterdir()) - self._files.keys():
             added.unlink()
         for file, original in {**self._files, self.log: data}.items():

@@ -230,6 +230,7 @@ def test_death_during_recovery_harms_nothing(reopen, tmp_path, path, stride):
     last = list(reopen().read_batches("t", 0))[-1]
     with open(last.path, "r+b") as log:
         log.truncate(last.position + 70)
+    shutil.rmtree(path / "ends")  # as if the writer had died in the middle of that batch
     for _ in _each_death(tmp_path, lambda store: fill(store, 1, first=8), stride):
         with reopen() as store:
             end = fill(store, 1, first=store.end_offset("t", 0))

@@ -120,8 +120,8 @@ class FaultyFileSystem(FileSystem):
     def try_lock(self, fd):
         return self._do("try_lock", fd)
 
-    def stamp_lock(self, fd, stamp):
-        return self._do("stamp_lock", fd, stamp)
+    def write_lock(self, fd, position, data):
+        return self._do("write_lock", fd, position, data)
 
     def _do(self, operation, *arguments):
         self._strike(operation, arguments[0])

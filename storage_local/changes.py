@@ -1,0 +1,119 @@
+"""Tell a watcher which topics have changed, in a time that does not grow with the idle ones.
+
+The lock file holds a token and a ring of topics' names. Before it changes a topic, a writer adds
+the name to the ring, but only once for each token. A watcher that has read the ring replaces the
+token. So a busy topic costs one entry for each poll, and a store that nobody watches costs nothing.
+"""
+
+import os
+import struct
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+
+from .errors import disk_error
+from .fs import FileSystem
+
+TOKEN_AT, TOKEN_END = 16, 24
+UNWATCHED = bytes(TOKEN_END - TOKEN_AT)
+
+_HEAD = struct.Struct(">QQ")  # bytes ever added to the ring; twice, so that a torn read shows
+_RING_AT = TOKEN_END + _HEAD.size
+_RING_SIZE = 256 << 10
+_REACH = _RING_SIZE // 2  # a writer may be filling the other half
+
+
+def add_names(fs: FileSystem, fd: int, names: Iterable[str]) -> None:
+    """Add topics to the ring. The store's lock is held."""
+    head, _ = _HEAD.unpack(fs.read_lock(fd, TOKEN_END, _HEAD.size).ljust(_HEAD.size, b"\0"))
+    data = "".join(f"{name}\n" for name in names).encode()
+    step = _RING_SIZE  # out of every watcher's reach, which means that any topic may have changed
+    if len(data) <= _REACH:
+        with suppress(OSError):  # the ring may have no room on the disk, but its head has
+            at = head % _RING_SIZE
+            fs.write_lock(fd, _RING_AT + at, data[: _RING_SIZE - at])
+            if wrapped := data[_RING_SIZE - at :]:
+                fs.write_lock(fd, _RING_AT, wrapped)
+            step = len(data)
+    head = (head + step) % 2**64
+    fs.write_lock(fd, TOKEN_END, _HEAD.pack(head, head))
+
+
+class Watch:
+    """What `Store._watch` returns. For one thread. It holds no open file, so it needs no close."""
+
+    def __init__(self, fs: FileSystem, lock_path: str, all_names: Callable[[], set[str]]) -> None:
+        self._fs = fs
+        self._path = lock_path
+        self._all_names = all_names
+        self._seen: int | None = None
+        self._known: set[str] = set()  # so that a deletion is reported after an overflow too
+        #: What to report again, because a writer may still be at it. None stands for all topics.
+        self._unsettled: set[str] | None = None
+
+    def poll(self) -> list[str]:
+        """The topics that may have been created, changed, deleted or appended to, in order of name.
+
+        The first poll gives all. For each change that a Store makes, in any process, some poll
+        returns its topic after the change is complete, even if its writer is killed. So a caller
+        that looks at each topic after each poll that returns it misses nothing. The first poll
+        that starts after a change has returned reports it, unless an earlier one already has.
+
+        It never waits for the writers' lock. While that is held, topics are reported again.
+        Files that something else writes, such as a broker, are not watched. Raises StoreError.
+        """
+        try:
+            head = self._head()
+            if head == self._seen and self._unsettled is not None and not self._unsettled:
+                return []
+            names = self._names_up_to(head)
+            # In this order: a writer that comes after the new token adds its topics again.
+            is_settled = self._renew_token()
+            if names is None or self._unsettled is None:
+                present = self._all_names()
+                report, unsettled = self._known | present, None
+                self._known = present if is_settled else report
+            else:
+                report = unsettled = names | self._unsettled
+                self._known |= names
+        except OSError as error:
+            raise disk_error(error) from error
+        self._seen, self._unsettled = head or 0, set() if is_settled else unsettled
+        return sorted(report)
+
+    def _head(self) -> int | None:
+        """None if the ring cannot be trusted, as when the lock file has been replaced."""
+        size = _RING_AT - TOKEN_AT
+        try:
+            data = self._fs.read(self._path, TOKEN_AT, size, True).ljust(size, b"\0")
+        except FileNotFoundError:
+            return None
+        head, copy = _HEAD.unpack_from(data, len(UNWATCHED))
+        return head if head == copy and not data.startswith(UNWATCHED) else None
+
+    def _names_up_to(self, head: int | None) -> set[str] | None:
+        seen = self._seen
+        if head is None or seen is None or not 0 <= head - seen <= _REACH:
+            return None
+        at, size = seen % _RING_SIZE, head - seen
+        data = self._fs.read(self._path, _RING_AT + at, min(size, _RING_SIZE - at), True)
+        if at + size > _RING_SIZE:
+            data += self._fs.read(self._path, _RING_AT, at + size - _RING_SIZE, True)
+        later = self._head()
+        if len(data) < size or later is None or not head <= later <= seen + _REACH:
+            return None
+        return set(data.decode("ascii", "replace").split())
+
+    def _renew_token(self) -> bool:
+        """Return whether every writer that saw the old token has finished."""
+        fs = self._fs
+        try:
+            fd = fs.open_lock(self._path)
+            try:
+                fs.write_lock(fd, TOKEN_AT, os.urandom(len(UNWATCHED)))
+                if is_free := fs.try_lock(fd):
+                    fs.unlock(fd)
+            finally:
+                os.close(fd)
+        except OSError:  # a full or read-only disk: the same topics are reported until it works
+            return False
+        return is_free

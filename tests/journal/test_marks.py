@@ -1,0 +1,45 @@
+"""A batch's mark reaches its stored header, by an append or by a recovery."""
+
+import pytest
+
+from storage_local import open_store
+from storage_local.directory import LAYOUTS
+from storage_local.journal.writer import Journal
+from storage_local.records.builder import encode_headers
+from storage_local.records.header import CODEC_MASK, MARK_MASK, MARK_SHIFT, set_mark
+from tests.support.store import numbered, offsets
+
+
+def marks(store):
+    return [(b.header.attributes & MARK_MASK) >> MARK_SHIFT for b in store.read_batches("t", 0)]
+
+
+@pytest.mark.parametrize("codec_id", [0, 1])
+def test_recovery_keeps_each_slots_mark(tmp_path, codec_id):
+    journal = Journal(str(tmp_path), 1 << 20, codec_id)
+    journal.release(journal.reserve(200, "t", 0, 0, 3))  # its slot is used again
+    for mark in range(4):
+        slot = journal.reserve(200, "t", 0, 0, mark)
+        assert slot.mark == mark
+        slot.builder.append(0, None, b"%d:" % mark, encode_headers([]))
+    journal.close()
+    with open_store(tmp_path) as store:
+        assert store.finish_journals() == 4
+        assert marks(store) == offsets(store.read("t", 0)) == [0, 1, 2, 3]
+        assert {b.header.attributes & CODEC_MASK for b in store.read_batches("t", 0)} == {codec_id}
+        assert not store.verify().findings
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_repair_finds_marked_batches_behind_damage(tmp_path, layout):
+    with open_store(tmp_path, layout=layout) as store:
+        for mark in range(4):
+            set_mark(data := numbered(2 * mark, 2), mark)
+            store.append("t", 0, data)
+        first = next(store.read_batches("t", 0))
+    with open(first.path, "r+b") as log:
+        log.write(b"\xaa" * 70)
+    with open_store(tmp_path) as store:
+        store.repair()
+        assert offsets(store.read("t", 0)) == [2, 3, 4, 5, 6, 7]
+        assert marks(store)[-3:] == [1, 2, 3]
