@@ -1,5 +1,6 @@
 """send()'s arguments become a Draft, or raise an error that names the one at fault."""
 
+import re
 from collections.abc import Callable, Iterable, Mapping
 from operator import index
 from typing import Any
@@ -11,7 +12,7 @@ from ..accumulator.accumulator import largest_batch
 from ..accumulator.draft import Draft, new_draft
 from ..config.checks import failed_function, wrong_type
 from ..config.producer import Config, Serializer
-from ..errors import InvalidValueError, ProducerError, RecordTooLargeError
+from ..errors import InvalidTypeError, InvalidValueError, ProducerError, RecordTooLargeError
 from ..message import Delay, Half, Header, Message
 from ..routing.choice import Choice
 from ..routing.queue import Selector
@@ -20,10 +21,13 @@ from ..transport.base import Transport
 Data = bytes | bytearray | memoryview | str | None
 Headers = Mapping[str, Data] | Iterable[tuple[str, Data]] | None
 
+_DATA = "bytes-like, str or None"
 _NO_HEADERS = encode_headers(())
 _LAST_PARTITION = 2**31 - 1
 _LAST_TIMESTAMP = 2**63 - 1
 _LONGEST_DELAY_MS = 2**53
+# The `struct` formats of buffers that hold nothing but data: no addresses, and no padding.
+_PLAIN_ITEMS = re.compile(r"[@=<>!]?([bBc?hHiIlLqQnN]|Z?[efd]|[0-9]*s)")
 
 
 class Drafter:
@@ -148,9 +152,18 @@ def _bytes(data: Any, name: str) -> bytes | None:
         except UnicodeEncodeError as error:
             raise _not_unicode(name, error) from None
     try:
-        return bytes(memoryview(data))  # a copy, so that the caller may change it afterwards
-    except (TypeError, ValueError):
-        raise wrong_type(name, "bytes-like, str or None", data) from None
+        view = memoryview(data)
+    except (TypeError, ValueError, BufferError):
+        raise wrong_type(name, _DATA, data) from None
+    if not isinstance(data, (bytes, bytearray)):
+        # numpy's scalars stand for numbers and dates, but show their memory as a buffer.
+        if view.ndim == 0 or getattr(data, "ndim", 1) == 0:
+            raise wrong_type(name, _DATA, data)
+        if view.format != "B" and not _PLAIN_ITEMS.fullmatch(view.format):
+            raise InvalidTypeError(
+                f"{wrong_type(name, _DATA, data)} with items of the format {view.format!r:.60}"
+            )
+    return bytes(view)  # a copy, so that the caller may change it afterwards
 
 
 def _text(text: Any, name: str) -> str:
@@ -163,9 +176,12 @@ def _text(text: Any, name: str) -> str:
 
 def _number(number: Any, name: str, highest: int) -> int:
     if type(number) is not int:
-        if isinstance(number, bool) or not hasattr(number, "__index__"):
+        if isinstance(number, bool):
             raise wrong_type(name, "an integer", number)
-        number = index(number)
+        try:
+            number = index(number)
+        except TypeError:
+            raise wrong_type(name, "an integer", number) from None
     if not 0 <= number <= highest:
         raise InvalidValueError(f"{name} must be from 0 to {highest}, not {number}")
     whole: int = number
