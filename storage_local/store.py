@@ -16,6 +16,7 @@ from .errors import (
 from .fs import FileSystem
 from .journal import recovery
 from .layout import Finding, Report
+from .paths import explain_address
 from .reader import typed_errors
 from .topics import (
     Topic,
@@ -50,6 +51,8 @@ def open_store(
         path, layout = _split_target(path, layout)
     if not isinstance(path, str | os.PathLike) or not (name := os.fsdecode(path)) or "\0" in name:
         raise InvalidArgumentError(f"path must name a directory, not {path!r:.60}")
+    if problem := explain_address(name):
+        raise InvalidArgumentError(f"path must name a local directory, not a cluster. It {problem}")
     if layout is not None:
         layout_class(layout)
     root, fs = os.path.realpath(os.path.expanduser(name)), _fs or FileSystem()
@@ -72,8 +75,6 @@ def _split_target(target: str, layout: str | None) -> tuple[str, str | None]:
         if layout not in (None, "commitlog"):
             raise InvalidArgumentError(f"{target!r:.60} cannot have the layout {layout!r:.60}")
         return target.removeprefix(_COMMIT_LOG), "commitlog"
-    if "://" in target:
-        raise InvalidArgumentError("path must name a local directory, not a cluster")
     return target, layout
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import partial
 
 from storage_local import CodecError
+from storage_local.paths import explain_address
 from storage_local.records.codecs import get_codec
 from storage_local.records.crc import load_crc32c
 
@@ -45,13 +46,8 @@ def transport_opener(target: Target | Transport, config: Config) -> Callable[[],
     if target.startswith("commitlog:"):
         path = target.removeprefix("commitlog:")
         return partial(_open_local, _directory(path), config, "commitlog")
-    if "://" in target:
+    if rest and scheme.isalnum() and scheme.lower() not in ("kafka", "rocketmq"):
         raise InvalidValueError(f"target has the unknown scheme {scheme!r}: use {_FORMS}")
-    if _ADDRESS.fullmatch(target.split(",")[0]):
-        raise InvalidValueError(
-            f"target {target!r} looks like an address: write kafka://{target} or "
-            f"rocketmq://{target}, or ./{target} for a directory"
-        )
     return partial(_open_local, _directory(target), config, None)
 
 
@@ -70,9 +66,13 @@ def parse_addresses(listed: str) -> list[tuple[str, int]]:
 
 def _spool_opener(target: object, path: str, config: Config) -> Callable[[], Transport]:
     if not (isinstance(target, str) and target.startswith("kafka://")):
-        raise InvalidValueError("spool needs a kafka:// target")
+        problem = isinstance(target, str | os.PathLike) and explain_address(os.fsdecode(target))
+        hint = f". This one {problem}" if problem and "kafka://" in problem else ""
+        raise InvalidValueError(f"spool needs a kafka:// target{hint}")
     if not path or "\0" in path:
         raise InvalidValueError(f"spool must be a directory, not {path!r}")
+    if problem := explain_address(path):
+        raise InvalidValueError(f"spool must be a directory, not a cluster. It {problem}")
     addresses = parse_addresses(target.removeprefix("kafka://"))
     return partial(_open_spool, addresses, _directory(path), config)
 
@@ -80,6 +80,8 @@ def _spool_opener(target: object, path: str, config: Config) -> Callable[[], Tra
 def _directory(path: str) -> str:
     if not path or "\0" in path:
         raise InvalidValueError(f"target must be {_FORMS}, not {path!r}")
+    if problem := explain_address(path):
+        raise InvalidValueError(f"target {problem}")
     return os.path.abspath(os.path.expanduser(path))
 
 

@@ -1,9 +1,14 @@
 """Bad input raises at once, names its cause, and harms no other record."""
 
+import array
+import ctypes
 import json
+import mmap
 import os
 import sys
+from pathlib import Path
 
+import numpy
 import pytest
 
 from sdk import (
@@ -15,8 +20,10 @@ from sdk import (
     TargetError,
 )
 from sdk.routing import Queue
+from storage_local import InvalidArgumentError, open_store
 from storage_local.records.codecs import get_codec
 from tests.support.programs import run, stored
+from tests.support.target import ScriptedTarget
 
 
 @pytest.mark.parametrize(
@@ -43,6 +50,7 @@ from tests.support.programs import run, stored
         ({"partition": 2**70}, ValueError, "partition must be from 0"),
         ({"partition": "0"}, TypeError, "partition must be an integer"),
         ({"partition": True}, TypeError, "partition must be an integer"),
+        ({"partition": numpy.array([0, 1])}, TypeError, "partition must be an integer"),
         ({"timestamp_ms": 1.5}, TypeError, "timestamp_ms must be an integer, not float"),
         ({"timestamp_ms": -1}, ValueError, "timestamp_ms must be from 0"),
         ({"timestamp_ms": 2**63}, ValueError, "timestamp_ms must be from 0"),
@@ -208,3 +216,117 @@ def test_a_topic_can_be_checked_without_making_it(tmp_path):
         with pytest.raises(TypeError, match="topic must be a str"):
             producer.check_topic(b"t")
     assert not list(tmp_path.rglob("fine*"))
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        numpy.int64(7),
+        numpy.uint8(7),
+        numpy.float64(7),
+        numpy.bool_(True),
+        numpy.datetime64("2026-01-01"),
+        numpy.timedelta64(7, "s"),
+        numpy.array(7, "u1"),
+        numpy.array([b"a", None], object),
+        numpy.array(["text"]),
+        numpy.array(["2026-01-01"], "M8[D]"),
+        numpy.zeros(2, [("n", "i8"), ("o", object)]),
+        numpy.zeros(2, numpy.dtype("u1,i8", align=True)),
+        memoryview(numpy.array([None])),
+        ctypes.c_int(7),
+        (ctypes.c_char_p * 1)(b"a"),
+        (ctypes.c_void_p * 1)(),
+    ],
+    ids=lambda data: f"{type(data).__name__}-{getattr(data, 'dtype', '')}",
+)
+def test_a_buffer_that_is_not_data_is_refused_as_an_int_is(target, data):
+    with (
+        Producer(target) as producer,
+        Producer(ScriptedTarget(), value_serializer=lambda _: data) as serializing,
+    ):
+        for arguments in ({"key": data}, {"value": data}, {"headers": {"h": data}}):
+            with pytest.raises(TypeError, match="must be bytes-like, str or None, not"):
+                producer.send("t", **arguments)
+        with pytest.raises(ProducerError, match="result of value_serializer must be bytes-like"):
+            serializing.send("t", 1)
+    assert target.logs[0] == []
+
+
+def test_buffers_of_bytes_or_plain_numbers_are_stored_as_their_bytes(target):
+    mapped = mmap.mmap(-1, 4)
+    mapped.write(b"abcd")
+    buffers = [
+        bytearray(b"abcd"),
+        memoryview(b"a-b-c-d")[::2],
+        mapped,
+        ctypes.create_string_buffer(b"abcd", 4),
+        numpy.bytes_(b"abcd"),
+        numpy.str_("abcd"),
+        numpy.frombuffer(b"abcd", "u1").reshape(2, 2),
+        *(numpy.frombuffer(b"abcd", kind) for kind in ("u1", "i1", ">i2", "f4", "S2")),
+        *(array.array(kind, b"abcd") for kind in "Bbf"),
+    ]
+    with Producer(target) as producer:
+        for data in buffers:
+            producer.send("t", data)
+    assert target.logs[0] == [b"abcd"] * len(buffers)
+    mapped.close()  # it would refuse if the producer had kept a view
+
+
+@pytest.fixture
+def empty_directory(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    ("written", "meant"),
+    [
+        ("kafka:/127.0.0.1:1", "kafka://127.0.0.1:1"),
+        ("kafka:127.0.0.1:1", "kafka://127.0.0.1:1"),
+        ("kafka//127.0.0.1:1", "kafka://127.0.0.1:1"),
+        ("kafka:\\\\127.0.0.1:1", "kafka://127.0.0.1:1"),
+        ("KAFKA://127.0.0.1:1", "kafka://127.0.0.1:1"),
+        (" kafka://127.0.0.1:1", "kafka://127.0.0.1:1"),
+        ("'kafka://127.0.0.1:1'", "kafka://127.0.0.1:1"),
+        ("kafka:/127.0.0.1", "kafka://host:port"),
+        ("kafka:9092", "kafka://kafka:9092"),
+        ("RocketMQ:/127.0.0.1:1", "rocketmq://127.0.0.1:1"),
+        (" 127.0.0.1:1\n", "kafka://127.0.0.1:1"),
+        ("127.0.0.1:1/", "kafka://127.0.0.1:1/"),
+        ("[::1]:1", "kafka://[::1]:1"),
+        ("127.0.0.1:1;127.0.0.1:2", "rocketmq://127.0.0.1:1;127.0.0.1:2"),
+        ("user:secret@127.0.0.1:1", "kafka://host:port"),
+        ("commitlog:kafka://127.0.0.1:1", "kafka://127.0.0.1:1"),
+        ("commitlog:127.0.0.1:1", "kafka://127.0.0.1:1"),
+        (Path("kafka://127.0.0.1:1"), "kafka://127.0.0.1:1"),
+        (Path("kafka://user:secret@127.0.0.1:1"), "kafka://host:port"),
+        (Path("SASL_SSL://127.0.0.1:1"), "kafka://127.0.0.1:1"),
+        (Path("127.0.0.1:1"), "kafka://127.0.0.1:1"),
+    ],
+    ids=str,
+)
+def test_what_looks_like_an_address_makes_no_directory(empty_directory, written, meant):
+    for opener, kind in ((Producer, ProducerError), (open_store, InvalidArgumentError)):
+        with pytest.raises(kind, match="looks like an address") as raised:
+            opener(written)
+        assert repr(meant) in str(raised.value)
+        assert "secret" not in str(raised.value)
+    if not str(written).startswith("commitlog:"):
+        with pytest.raises(ProducerError, match=r"spool must be a directory.*like an address"):
+            Producer("kafka://127.0.0.1:1", spool=written)
+        with pytest.raises(ProducerError, match=r"spool needs a kafka:// target"):
+            Producer(written, spool="spool")
+    assert os.listdir() == []
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["./kafka:/h:9092", "./kafka://h:9092", "./h:9092", "./kafka", "kafka/data", "a:b", "12:30:45"],
+)
+@pytest.mark.parametrize("prefix", ["", "commitlog:"])
+def test_a_directory_may_have_any_name_after_a_dot_and_a_slash(empty_directory, prefix, name):
+    with Producer(prefix + name) as producer:
+        producer.send("t", b"x")
+    assert stored(name) == stored(empty_directory / name) == [b"x"]
