@@ -52,6 +52,8 @@ class Script:
     ledger: Ledger = Factory(Ledger)
     faults: deque[Fault] = Factory(deque)
     queue_counts: dict[str, int] = Factory(dict)
+    #: Each topic of a MemoryKafka, under its name with "_" for ".".
+    topic_spellings: dict[str, str] = Factory(dict)
     #: How many message ids have been given out.
     messages: int = 0
     lock: threading.Lock = Factory(threading.Lock)
@@ -146,7 +148,7 @@ class MemoryTransport(Transport):
         """A batch reaches its broker at once. The latency is all in the answer."""
         script, broker = self._script, self._script.brokers[batch.queue.broker]
         one_way = self._config.acks == 0
-        fault = script.take_fault(batch.queue.broker)
+        fault = script.take_fault(batch.queue.broker) or self._refusal(batch)
         wait_ms = 0 if broker.down or one_way else broker.latency_ms
         if wait_ms > self._config.request_timeout_ms:
             wait_ms = self._config.request_timeout_ms
@@ -160,6 +162,10 @@ class MemoryTransport(Transport):
         if fault is None or (one_way and not broker.down):  # one-way, a refusal is never heard
             return arrival, Delivered([batch], ack)
         return arrival, Failed([batch], fault.reason, fault.retriable, fault.stored)
+
+    def _refusal(self, batch: ProducerBatch) -> Fault | None:
+        """Why a healthy broker would not store this batch."""
+        return None
 
     def _enter(self, batch: ProducerBatch, fault: Fault | None) -> Ack:
         """Kafka knows a batch that it has stored, and stores it once."""

@@ -26,7 +26,7 @@ _LIKE_ROCKETMQ = Limits(
 
 
 class MemoryTarget(SharedTarget):
-    """One broker that acts as Kafka does. Pass it to any number of producers, as their target.
+    """One broker that takes every kind of record. Any number of producers may have it as target.
 
     Its clock moves with `advance`, and also for as long as a caller waits: in `result()`,
     `flush()`, `close()` or a blocked `send()`. With `auto_advance=False`, of those only `close()`
@@ -117,6 +117,22 @@ class MemoryTarget(SharedTarget):
             raise InvalidValueError(f"there is no broker {name!r}, only {list(brokers)}")
         self._settle()
         return list(brokers.values()) if name is None else [brokers[name]]
+
+
+class MemoryKafka(MemoryTarget):
+    """A `MemoryTarget` that refuses what Kafka refuses, such as `delay_ms` and `send_half`.
+
+    `max_message_bytes` is the topics' `max.message.bytes`, and has Kafka's default.
+    """
+
+    def __init__(self, *, max_message_bytes: int = 1_048_588, auto_advance: bool = True) -> None:
+        super().__init__(auto_advance=auto_advance)
+        self._max_message_bytes = _count("max_message_bytes", max_message_bytes)
+
+    def _connect(self, config: Config) -> Transport:
+        from .kafka import StrictKafkaTransport  # pytest loads this module in every project
+
+        return StrictKafkaTransport(self._script, config, self._max_message_bytes)
 
 
 class MemoryCluster(MemoryTarget):
