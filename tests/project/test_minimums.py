@@ -1,0 +1,51 @@
+"""The oldest version of each dependency that pyproject.toml allows passes the tests that use it.
+
+This needs a package index.
+"""
+
+import re
+import subprocess
+import sys
+import tomllib
+
+import pytest
+
+from tests.support.programs import ROOT
+
+PYPROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
+EXTRAS = PYPROJECT["project"]["optional-dependencies"].values()
+REQUIRED = PYPROJECT["project"]["dependencies"] + [each for extra in EXTRAS for each in extra]
+TOOLS = ["hypothesis", "kafka-python", "pytest", "pytest-timeout", "python-snappy", "trio"]
+TESTS_OF = {
+    "anyio": "tests/aio",
+    "attrs": "tests/config",
+    "click": "tests/cli/test_options.py",
+    "tqdm": "tests/cli/test_produce.py",
+    "crc32c": "tests/records",
+    "lz4": "tests/records",
+    "cramjam": "tests/records",
+    "zstandard": "tests/records",
+    "matplotlib": "tests/tune",
+    "prometheus-client": "tests/testing",
+}
+
+
+def run(*command):
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_every_dependency_has_a_minimum_and_tests():
+    assert {re.fullmatch(r"([\w-]+)>=[\d.]+", each)[1] for each in REQUIRED} == TESTS_OF.keys()
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.version_info >= (3, 12), reason="the oldest versions are for Python 3.11")
+def test_the_minimums_pass(tmp_path):
+    """It uses the checkout as it is built, because compiling would take longer than the tests."""
+    python = tmp_path / "bin" / "python"
+    run(sys.executable, "-m", "venv", tmp_path)
+    oldest = [each.replace(">=", "==") for each in REQUIRED]
+    run(python, "-m", "pip", "install", "-q", "--no-compile", *oldest, *TOOLS)
+    quick = ["-q", "-p", "no:cacheprovider", "-m", "not (slow or kafka or rocketmq)"]
+    run(python, "-m", "pytest", *quick, *dict.fromkeys(TESTS_OF.values()))
