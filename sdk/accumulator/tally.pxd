@@ -6,7 +6,7 @@ from .batch cimport ProducerBatch
 @cython.final
 cdef class Tally:
     cdef readonly dict closed
-    cdef public long long batches, records, retried, failed, dropped
+    cdef public long long accepted, batches, records, retried, failed, dropped
     cdef long long _raw_bytes, _bytes, _largest
     cdef double _queue_time, _longest_queue_time, _latency, _longest_latency
 

@@ -1,4 +1,4 @@
-"""The counts behind `metrics()`. They move once per batch, so a send pays nothing for them."""
+"""The counts behind `metrics()`. They move once per batch, to spare the sends."""
 
 from .batch import ProducerBatch
 from .budget import Budget
@@ -11,6 +11,8 @@ class Tally:
     def __init__(self) -> None:
         self.closed = dict.fromkeys((FULL, LINGER, FLUSH, MEMORY), 0)
         self.batches = self.records = self.retried = self.failed = self.dropped = 0
+        #: The one count that moves per record, so that pending ones can be told without the GIL.
+        self.accepted = 0
         self._raw_bytes = self._bytes = self._largest = 0
         self._queue_time = self._longest_queue_time = 0.0
         self._latency = self._longest_latency = 0.0

@@ -26,7 +26,7 @@ cdef class Gate:
     cdef Topic _latest_topic
 
     cpdef bint admits_caller(self) except -1
-    @cython.locals(topic=Topic, batch=ProducerBatch, timestamp_ms=cython.longlong)
+    @cython.locals(topic=Topic, batch=ProducerBatch, timestamp_ms=cython.longlong, delivery=Delivery)
     cpdef Delivery try_shortcut(self, name, value, key)
     @cython.locals(topic=Topic)
     cpdef Delivery try_offer(self, Draft draft)

@@ -71,7 +71,9 @@ class Gate:
             batch = topic.usual_batch(key)
             if batch is None or not self.accepting or self._budget.available < self._budget.floor:
                 return None
-            return batch.append_with_room_to_spare(timestamp_ms, key, value)
+            delivery = batch.append_with_room_to_spare(timestamp_ms, key, value)
+            self.accumulator.tally.accepted += delivery is not None
+            return delivery
         finally:
             self.lock.release()
 
@@ -101,6 +103,7 @@ class Gate:
                 if draft.choice is not None and draft.choice.queue is None and topic.queues:
                     continue  # the route has only just come, and the selector must see it
                 delivery = self._place(topic, draft, claim)
+                self.accumulator.tally.accepted += delivery is not None
             finally:
                 self.lock.release()
             if self.accumulator.due < self.sender_due or not self.accepting:
