@@ -1,7 +1,10 @@
 """A logging handler that never waits for its target. What it cannot hand over, it counts."""
 
+import _thread
 import logging
+import os
 import threading
+from collections import deque
 from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -12,10 +15,16 @@ from .accumulator.draft import new_draft
 from .config.checks import wrong_type
 from .engine import admission, process
 from .engine.link import Link
-from .errors import InvalidTypeError, ProducerClosedError, ProducerError, UndeliveredError
+from .errors import (
+    InvalidTypeError,
+    ProducerClosedError,
+    ProducerError,
+    ReentryError,
+    UndeliveredError,
+)
 from .intake.drafter import Drafter
 from .producer import Producer
-from .runtime.waiting import block_on, deadline_after
+from .runtime.waiting import Wait, Wake, block_on, deadline_after, excusing_pauses
 from .transport.targets import Target
 
 if TYPE_CHECKING:
@@ -24,10 +33,12 @@ if TYPE_CHECKING:
 _OWN_LOGGER = "forebay"
 _OWN_LOGGERS_CHILDREN = _OWN_LOGGER + "."
 _SECONDS_TO_FLUSH = 5.0
+_MOST_POSTPONED = 10_000
 
 
 class _ThisThread(threading.local):
     is_sending = False
+    is_catching_up = False
 
 
 class LogHandler(logging.Handler):
@@ -62,6 +73,9 @@ class LogHandler(logging.Handler):
         self._last_cause = ""
         self._was_closed = False
         self._thread = _ThisThread()
+        #: Lines from a signal handler, a finalizer or a selector that interrupted a send.
+        self._postponed: deque[tuple[bytes, int]] = deque()
+        self._pid_of_postponed = 0
         self._link: Link | None = None
         self._producer: Any = None
         self._open_own: partial[Producer] | None = None
@@ -71,7 +85,9 @@ class LogHandler(logging.Handler):
             raise InvalidTypeError(f"give {', '.join(options)} to the producer, not to LogHandler")
         else:
             self._producer = producer
-        self._connect()
+        if self._open_own is not None or self._producer._link is not None:
+            self._connect()
+        process.droppers.add(self)
         super().__init__(level)  # last: it registers us to be flushed and closed at exit
 
     def handle(self, record: logging.LogRecord) -> Any:
@@ -88,25 +104,21 @@ class LogHandler(logging.Handler):
             return
         try:
             line = self.format(record) if self._json is None else self._json.format(record)
-            cause = self._send(line.encode("utf-8", "backslashreplace"), int(record.created * 1000))
-        except ProducerError as error:
-            cause = str(error)
+            if self._postponed:
+                self._catch_up()
+            self._send(line.encode("utf-8", "backslashreplace"), int(record.created * 1000))
+            if self._postponed:
+                self._catch_up()
         except Exception as error:
-            cause = f"it raised {type(error).__name__}"
+            self._drop(f"it raised {type(error).__name__}")
             self.handleError(record)
-        if cause is not None:
-            self.dropped += 1
-            self._last_cause = cause
-            # No close() is left to report it. A daemon thread would print a line for each.
-            if self._was_closed and process.exiting and not threading.current_thread().daemon:
-                self._report_drops()
 
     def flush(self) -> None:
         """Wait up to 5 seconds for what was logged so far. Failures are the producer's to raise."""
+        self._catch_up()
         if self._link is not None and self._link.engine.gate.accepting:
-            deadline = deadline_after(_SECONDS_TO_FLUSH)
             with suppress(ProducerError):
-                block_on(partial(self._link.engine.drain, deadline=deadline))
+                block_on(partial(_drain, self._link))
 
     def close(self) -> None:
         """Close the producer if it is the handler's own, and report any drops on stderr.
@@ -114,24 +126,28 @@ class LogHandler(logging.Handler):
         Like a FileHandler, it opens again if it is still used: `dictConfig` closes every handler,
         even those that it leaves in place.
         """
+        self._catch_up()
         self._was_closed = True
         if self._open_own is not None and self._producer is not None:
             producer, self._producer, self._link = self._producer, None, None
-            try:
-                producer.close(_SECONDS_TO_FLUSH)
-            except UndeliveredError as error:
-                process.report_loss(error)
-        self._report_drops()
+            _close(producer)
+        process.report_loss(self._take_drops())
         super().close()
 
-    def _report_drops(self) -> None:
-        unreported, self._drops_reported = self.dropped - self._drops_reported, self.dropped
-        if unreported:
-            cause = f"dropped by the LogHandler of {self._topic!r}, last because {self._last_cause}"
-            process.report_loss(UndeliveredError({cause: unreported}))
+    def _drop(self, cause: str) -> None:
+        self.dropped += 1
+        self._last_cause = cause
+        # No close() is left to report it. A daemon thread would print a line for each.
+        if self._was_closed and process.exiting and not threading.current_thread().daemon:
+            process.report_loss(self._take_drops())
 
-    def _connect(self) -> Link | None:
-        """None while an AsyncProducer has not been started."""
+    def _take_drops(self) -> UndeliveredError | None:
+        """The drops that have not been reported yet."""
+        unreported, self._drops_reported = self.dropped - self._drops_reported, self.dropped
+        cause = f"dropped by the LogHandler of {self._topic!r}, last because {self._last_cause}"
+        return UndeliveredError({cause: unreported}) if unreported else None
+
+    def _connect(self) -> Link:
         producer = self._producer
         if self._open_own is not None and (producer is None or _was_closed_at_exit(producer)):
             if self._was_closed and process.exiting:  # nobody would close a new one
@@ -140,43 +156,103 @@ class LogHandler(logging.Handler):
             if self._producer in (None, producer):  # or another thread was quicker
                 self._producer = opened
             producer = self._producer or opened
-        link: Link | None = producer._link
-        if link is None:
-            return None
+        if producer._link is None:  # an AsyncProducer: programs log before their loop starts
+            if producer._closed:
+                raise ProducerClosedError("the producer is closed")
+            producer._open()
+        link: Link = producer._link
         engine = link.live_engine()
         # A line is already text, so a serializer that is meant for other records must not see it.
         self._drafter = Drafter(evolve(engine.config, value_serializer=None), engine.transport)
         engine.transport.check_topic(self._topic)
-        if self._open_own is not None:
+        if engine.gate.accepting:
             only_the_topic = new_draft(self._topic, None, None, b"", 0)
             block_on(partial(admission.open_topic, engine, only_the_topic))
         self._producer, self._link = producer, link
         return link
 
-    def _send(self, value: bytes, timestamp_ms: int) -> str | None:
-        """Return why the line was dropped, if it was."""
+    def _send(self, value: bytes, timestamp_ms: int) -> None:
         thread = self._thread
-        if thread.is_sending:  # a selector, a finalizer or a signal handler logs
-            return "it was logged from inside another line's send"
+        if thread.is_sending:
+            self._postpone(value, timestamp_ms)
+            return
         try:
             thread.is_sending = True
             link = self._link
             if link is None or not link.engine.gate.accepting:  # as after a fork
                 link = self._connect()
-            if link is None:
-                return "the producer had not been started"
             draft = self._drafter.draft(
                 self._topic, value, None, None, None, timestamp_ms, None, None, None, None
             )
             gate = link.engine.gate
             if gate.try_offer(draft) is None:
                 if admission.admit_or_drop(link.engine, draft) is None:
-                    return "buffer_memory was full"
+                    self._drop("buffer_memory was full")
             elif gate.accumulator.just_filled is not None:
                 gate.assistant.help(may_wait=False)
-            return None
+        except ReentryError:  # the program's own send() on a shared producer was interrupted
+            self._postpone(value, timestamp_ms)
+            _catch_up_aside(self)
+        except ProducerError as error:
+            self._drop(str(error))
         finally:
             thread.is_sending = False
+
+    def _postpone(self, value: bytes, timestamp_ms: int) -> None:
+        if self._pid_of_postponed != os.getpid():
+            self._pid_of_postponed = os.getpid()
+            self._postponed.clear()
+        if self._thread.is_catching_up and self._has_selector():
+            self._drop("a selector logged it, for a line that was itself logged during a send")
+        elif len(self._postponed) >= _MOST_POSTPONED:
+            self._drop("too many lines were logged during one send")
+        else:
+            self._postponed.append((value, timestamp_ms))
+
+    def _has_selector(self) -> bool:
+        return self._link is not None and self._link.engine.config.selector is not None
+
+    def _catch_up(self) -> None:
+        """Send the postponed lines, unless this thread is still inside the producer."""
+        thread, link = self._thread, self._link
+        if thread.is_sending or (link is not None and link.engine.lock.held()):
+            return
+        if self._pid_of_postponed != os.getpid():  # they are the parent's to send
+            self._postponed.clear()
+        try:
+            thread.is_catching_up = True
+            with suppress(IndexError):  # another thread was quicker
+                for _ in range(len(self._postponed)):
+                    self._send(*self._postponed.popleft())
+        finally:
+            thread.is_catching_up = False
+
+
+def _catch_up_aside(handler: LogHandler) -> None:
+    """No later line may come to do it. `threading` takes locks that a signal handler must not."""
+    if len(handler._postponed) == 1:
+        with suppress(RuntimeError):  # no thread can start, as while the interpreter ends
+            _thread.start_new_thread(handler._catch_up, ())
+
+
+def _drain(link: Link, wake: Wake) -> Wait[bool]:
+    return excusing_pauses(partial(link.engine.drain, wake), deadline_after(_SECONDS_TO_FLUSH))
+
+
+def _close(producer: Producer) -> None:
+    """While the program goes on, so does the delivery of what a slow target has not yet taken."""
+    link = producer._link
+    try:
+        if process.exiting or not link.engine.gate.accepting or block_on(partial(_drain, link)):
+            producer.close(_SECONDS_TO_FLUSH)
+        else:
+            link.close_unattended()
+            left = link.engine._pending_records()
+            process.warn(f"a LogHandler was closed with {left} line(s) still on their way")
+    except ReentryError:
+        link.close_unattended()
+    except UndeliveredError as error:
+        process.report_loss(error)
 
 
 def _was_closed_at_exit(producer: Producer) -> bool:

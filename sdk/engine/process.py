@@ -1,14 +1,22 @@
-"""What the process's exit and fork() mean for the producers in it."""
+"""What the process's exit, a fatal signal and fork() mean for the producers in it."""
 
 import atexit
 import os
 import sys
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Protocol
+from weakref import WeakSet
 
-from ..errors import UndeliveredError, WaitTimeoutError
-from ..runtime.waiting import block_on
+from ..errors import Outcome, TargetError, UndeliveredError, WaitTimeoutError
+from ..runtime import heartbeat
+from ..runtime.waiting import Wait, Wake, block_on, deadline_after, excusing_pauses
+from . import signal_trap, signals
+from .workers import WorkerExit
 
 if TYPE_CHECKING:
     from .engine import Engine
@@ -16,24 +24,52 @@ if TYPE_CHECKING:
 _PATIENCE_WHEN_INTERRUPTED = 1.0
 # At exit we drain for as long as records keep arriving, and give up after this long without one.
 _PATIENCE_AT_EXIT = 10.0
+_GRACE_FOR_LAST_CALLBACKS = 0.2
+
+Report = Callable[[UndeliveredError], None]
+
+
+class Dropper(Protocol):
+    """Something in front of a producer that drops records, and counts them."""
+
+    def _take_drops(self) -> UndeliveredError | None: ...
+
 
 _engines: dict["Engine", None] = {}
-_worker_exit: Any = None
+#: Their counts are reported at the end, however it comes.
+droppers: WeakSet[Dropper] = WeakSet()
 #: True once the producers are being closed because the process is ending.
 exiting = False
+#: True once a signal has come that will kill the process.
+_dying = False
 
 
 def register(engine: "Engine") -> None:
+    hold_if_dying()
     _engines[engine] = None
-    workers = sys.modules.get("multiprocessing.util")
-    if workers is not None:
-        _close_at_worker_exit(engine)
-        # A fork server's child imports the program first, and only then becomes a worker.
-        workers.register_after_fork(engine, _close_at_worker_exit)
+    budget = engine.accumulator.budget
+    try:
+        heartbeat.watch(engine, lambda: budget.available < budget.limit)
+        heartbeat.start()
+        _update_traps(engine)
+    except OSError as error:  # out of descriptors
+        unregister(engine)
+        engine.transport.close()
+        raise TargetError(f"cannot watch for signals: {error}") from error
+    _worker_exit.attach()
 
 
 def unregister(engine: "Engine") -> None:
+    hold_if_dying()
     _engines.pop(engine, None)
+    heartbeat.unwatch(engine)
+    _update_traps(engine)
+
+
+def hold_if_dying() -> None:
+    """Stop a thread of the program for good, if a signal would have killed it by now."""
+    if _dying and not threading.current_thread().name.startswith("forebay-"):
+        _stop_this_thread()
 
 
 def patience_after(error: BaseException | None) -> float | None:
@@ -42,10 +78,18 @@ def patience_after(error: BaseException | None) -> float | None:
 
 
 def report_loss(error: UndeliveredError | None) -> None:
-    """Where there is no caller to raise to. Not by logging, which may be what has just closed."""
-    if error is not None and sys.stderr is not None:
+    """Where there is no caller to raise to."""
+    if error is not None:
+        warn(str(error))
+
+
+def warn(message: str) -> None:
+    """Write to standard error. Not by logging, which may be what has just closed."""
+    if _dying:  # a thread that was stopped may hold the lock of sys.stderr
+        signal_trap.say(f"forebay: {message}".encode(errors="backslashreplace")[:4000] + b"\n")
+    elif sys.stderr is not None:
         with suppress(OSError, ValueError):
-            print(f"forebay: {error}", file=sys.stderr, flush=True)
+            print(f"forebay: {message}", file=sys.stderr, flush=True)
 
 
 def _close_all() -> None:
@@ -65,37 +109,102 @@ def _close_all() -> None:
             block_on(partial(engine.close, timeout=timeout))
         except UndeliveredError as error:
             report_loss(error)
+    _report_drops()
 
 
 def _drain_while_it_flows(engine: "Engine") -> None:
+    def flush(wake: Wake) -> Wait[bool]:
+        wait = partial(_flush, engine, report_loss, wake)
+        return excusing_pauses(wait, deadline_after(_PATIENCE_AT_EXIT))
+
     tally, stored = engine.accumulator.tally, -1
     while tally.records > stored:
         stored = tally.records
-        try:
-            block_on(partial(engine.flush, timeout=_PATIENCE_AT_EXIT))
-        except WaitTimeoutError:
-            continue
-        except UndeliveredError as error:
-            report_loss(error)
-        return
+        if block_on(flush):
+            return
 
 
-def _close_at_worker_exit(_: "Engine") -> None:
-    """A worker of `multiprocessing` ends with os._exit(), which skips atexit."""
-    from multiprocessing import parent_process
-    from multiprocessing.util import Finalize
+def _flush(engine: "Engine", report: Report, wake: Wake, deadline: float) -> Wait[bool]:
+    """Return whether it finished in time."""
+    try:
+        yield from engine.flush(wake, max(deadline - time.monotonic(), 0))
+    except WaitTimeoutError:
+        return False
+    except UndeliveredError as error:
+        report(error)
+    return True
 
-    global _worker_exit
-    if parent_process() is not None and not (_worker_exit and _worker_exit.still_active()):
-        _worker_exit = Finalize(None, _close_all, exitpriority=0)
+
+def _report_drops() -> None:
+    for dropper in list(droppers):
+        report_loss(dropper._take_drops())
+
+
+def _unjournaled() -> list["Engine"]:
+    """The producers whose records would die with the process, newest first."""
+    return [engine for engine in reversed(list(_engines)) if engine.transport.journal is None]
+
+
+def _update_traps(changed: "Engine") -> None:
+    if changed.transport.journal is None and not _dying:
+        signals.protect(
+            lambda: [engine.accumulator.tally for engine in _unjournaled()],
+            partial(signals.Guard, _drain_before_death, _stop_this_thread),
+        )
+
+
+def _drain_before_death(signal_name: str, deadline: float) -> None:
+    global _dying
+    _dying = True
+    engines = _unjournaled()
+    causes: Counter[str] = Counter()
+
+    def flush(engine: "Engine", end: float) -> None:
+        block_on(partial(_flush, engine, lambda lost: causes.update(lost.causes), deadline=end))
+
+    def failed() -> int:
+        return sum(engine.accumulator.tally.failed for engine in engines)
+
+    failed_before = failed()
+    # As at exit, but a target that is down must leave the others half of the time.
+    halfway = (time.monotonic() + deadline) / 2
+    for engine in engines:
+        engine.gate.accepting = False
+        flush(engine, halfway)
+    for engine in engines:
+        flush(engine, deadline)
+    reason = f"{signal_name} ended the process first"
+    for engine in engines:
+        engine.abort(reason)
+    for engine in engines:
+        flush(engine, deadline + _GRACE_FOR_LAST_CALLBACKS)
+    # Whoever was told of these has no time left to do anything about it.
+    if (others := failed() - failed_before - causes.total()) > 0:
+        causes[f"{reason} ({Outcome.MAY_BE_WRITTEN})"] += others
+    report_loss(UndeliveredError(causes) if causes else None)
+    _report_drops()
+
+
+def _stop_this_thread() -> None:
+    """Never return, unless the drain needs a lock that this thread holds."""
+    if not any(engine.lock.held() for engine in list(_engines)):
+        while True:
+            with suppress(BaseException):  # another signal's handler
+                time.sleep(60)
 
 
 def _abandon_all() -> None:
+    global _dying
+    _dying = False
     for engine in _engines:
         engine.abandon()
     _engines.clear()
+    for dropper in droppers:
+        dropper._take_drops()  # they are the parent's to report
 
 
+_worker_exit = WorkerExit(_close_all)
+heartbeat.on_beat.append(signals.rearm)
 # At import, so that it runs after any handler that the program registers, which may still send.
 atexit.register(_close_all)
-os.register_at_fork(after_in_child=_abandon_all)
+os.register_at_fork(before=_worker_exit.attach_to_celery, after_in_child=_abandon_all)

@@ -12,7 +12,9 @@ from typing import TypeVar
 
 from ..config.checks import wrong_type
 from ..errors import InvalidValueError
+from . import heartbeat
 from .bell import Bell
+from .clock import paused_seconds
 
 T = TypeVar("T")
 
@@ -44,6 +46,24 @@ def until(condition: Callable[[], object], deadline: float) -> Wait[bool]:
             return False
         yield min(left, _LONGEST_SLEEP)
     return True
+
+
+def excusing_pauses(wait: Callable[[float], Wait[bool]], deadline: float) -> Wait[bool]:
+    """Run `wait(deadline)`, and go on for as long as the process was paused meanwhile.
+
+    It is for waits whose end costs a record.
+    """
+    this_wait = object()
+    try:
+        heartbeat.watch(this_wait, lambda: True)
+        paused_before, extension = paused_seconds(), 0.0
+        while not (yield from wait(deadline + extension)):
+            extended_by, extension = extension, paused_seconds() - paused_before
+            if extension <= extended_by or monotonic() >= deadline + extension:
+                return False
+        return True
+    finally:
+        heartbeat.unwatch(this_wait)
 
 
 def deadline_after(timeout: float | None) -> float:

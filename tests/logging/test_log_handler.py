@@ -1,4 +1,5 @@
 import datetime
+import gc
 import json
 import logging
 import math
@@ -14,7 +15,9 @@ import pytest
 from sdk import AsyncProducer, LogHandler, Producer, ProducerError, UndeliveredError
 from sdk.testing import MemoryTarget
 from storage_local import open_store
+from tests.support.programs import eventually, stored
 from tests.support.rocketmq_fake import FakeCluster
+from tests.support.target import ScriptedTarget
 
 
 @pytest.fixture
@@ -151,7 +154,7 @@ def test_a_shared_producer_keeps_its_serializer_its_errors_and_its_life(target):
         assert producer.send("events", {"a": 2}).result().offset == 0
 
 
-def test_an_async_producer_takes_records_once_it_has_started(target):
+def test_a_line_starts_an_async_producer_that_has_not_started(target):
     producer = AsyncProducer(target)
     handler = LogHandler(producer, "logs")
     log = logger_for(handler)
@@ -160,10 +163,10 @@ def test_an_async_producer_takes_records_once_it_has_started(target):
         async with producer:
             log.info("in time")
 
-    log.info("too early")
+    log.info("early")
     anyio.run(main)
     handler.close()
-    assert (target.values(), handler.dropped) == ([b"in time"], 1)
+    assert (target.values(), handler.dropped) == ([b"early", b"in time"], 0)
 
 
 def test_a_selector_that_logs_does_not_recurse(target):
@@ -175,7 +178,7 @@ def test_a_selector_that_logs_does_not_recurse(target):
     log = logger_for(handler)
     log.info("once")
     handler.close()
-    assert (target.values(), handler.dropped) == ([b"once"], 1)
+    assert (target.values(), handler.dropped) == ([b"once", b"choosing"], 1)
 
 
 def test_threads_lose_nothing(target):
@@ -243,7 +246,39 @@ def test_the_producers_own_warnings_neither_feed_it_nor_deadlock_a_shutdown(targ
         b"only this"
     }
     errors = capsys.readouterr().err
-    assert "still retrying" in errors and "1 record was not delivered" in errors
+    assert "still retrying" in errors and "1 line(s) still on their way" in errors
+
+
+def test_lines_that_close_could_not_wait_for_still_arrive():
+    target = ScriptedTarget()
+    target.is_up = False
+    handler = LogHandler(target, "logs")
+    logger_for(handler).error("kept")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("sdk.log_handler._SECONDS_TO_FLUSH", 0.01)
+        handler.close()
+    target.is_up = True
+    assert target.closed.wait(30)
+    assert not handler.dropped and target.logs[0] == [b"kept"]
+
+
+def test_a_line_from_a_signal_handler_that_interrupts_a_shared_producer_arrives(tmp_path):
+    with Producer(tmp_path) as producer:
+        handler = LogHandler(producer, "logs")
+        with producer._link.engine.lock:
+            logger_for(handler).error("interrupted")
+        eventually(lambda: producer.metrics()["record-send-total"])
+    assert (stored(tmp_path, "logs"), handler.dropped) == ([b"interrupted"], 0)
+
+
+def test_the_very_first_record_on_a_shared_producer_survives_kill_9(tmp_path):
+    source = """
+        import sdk
+        logging.root.addHandler(sdk.LogHandler(sdk.Producer(sys.argv[1]), "logs"))
+        logging.error("last words")
+        os.kill(os.getpid(), 9)
+    """
+    assert run_script(source, tmp_path, status=-9)[1] == ["last words"]
 
 
 @pytest.mark.parametrize("name", ["forebay", "forebay.store", "forebay.spool"])
@@ -294,6 +329,7 @@ def test_a_reconfiguration_does_not_stall_a_sender_that_warns(target, capsys):
     target.fail_next(6)  # long enough for "still retrying"
     logger_for(handler).error("kept")
     logging.root.setLevel(logging.root.level)  # this empties the loggers' caches
+    gc.collect()  # a handler that the sender collected would take the lock
     with logging._lock:  # as dictConfig does while it closes the old handlers
         handler.close()
     assert target.values() == [b"kept"]
@@ -306,6 +342,7 @@ def test_a_reconfiguration_does_not_stall_a_sender_that_cuts_a_torn_tail(tmp_pat
         segment.write(b"\0\0\0\0\0\0\0\1\0\0")
     handler = LogHandler(tmp_path, "logs", linger_ms=60_000)
     logger_for(handler).error("after it")
+    gc.collect()
     with logging._lock:
         handler.close()
     assert "not delivered" not in capsys.readouterr().err

@@ -1,0 +1,54 @@
+"""Worker processes end with os._exit(), which skips atexit. These are their libraries' own hooks.
+
+No library is imported for this: one that the program has not loaded has no workers.
+"""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+_AFTER_OTHER_FINALIZERS = -1000
+
+
+class WorkerExit:
+    def __init__(self, call: Callable[[], None]) -> None:
+        self._call = call
+        self._finalizer: Any = None
+        self._follows_forks = False
+
+    def attach(self) -> None:
+        """See that `call` runs at the end of this process, if it is a worker or becomes one."""
+        if (util := sys.modules.get("multiprocessing.util")) is not None:
+            self._attach_to_multiprocessing()
+            if not self._follows_forks:
+                self._follows_forks = True
+                # A fork server's child imports the program first, and only then becomes a worker.
+                util.register_after_fork(self, WorkerExit._attach_to_multiprocessing)
+        self.attach_to_celery()
+
+    def attach_to_celery(self) -> None:
+        """Its pool skips even the finalizers of `multiprocessing`."""
+        shutdown = getattr(sys.modules.get("celery.signals"), "worker_process_shutdown", None)
+        if shutdown is not None:
+            # Connect again, to come after the program's own receivers, which may still send.
+            shutdown.disconnect(dispatch_uid=__name__)
+            shutdown.connect(self._on_celery_shutdown, weak=False, dispatch_uid=__name__)
+
+    def _on_celery_shutdown(self, **_: object) -> None:
+        self._call()
+
+    def _attach_to_multiprocessing(self) -> None:
+        from multiprocessing.util import Finalize
+
+        if _is_worker() and not (self._finalizer and self._finalizer.still_active()):
+            self._finalizer = Finalize(None, self._call, exitpriority=_AFTER_OTHER_FINALIZERS)
+
+
+def _is_worker() -> bool:
+    """Of `multiprocessing`, or of billiard, which shares its finalizers."""
+    from multiprocessing import parent_process
+
+    billiard = sys.modules.get("billiard.process")
+    return parent_process() is not None or (
+        billiard is not None and billiard.current_process().name != "MainProcess"
+    )

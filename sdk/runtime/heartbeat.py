@@ -1,0 +1,84 @@
+"""The thread that shows the clock that the process is running.
+
+It misses its beat when the process is stopped or frozen, or when a thread keeps the GIL. The sender
+cannot work then either, so the clock stops. While no deadline matters, the thread sleeps until the
+clock is next read, and all time counts.
+"""
+
+import os
+import threading
+from collections.abc import Callable
+from math import inf
+
+from . import clock
+from .bell import Bell
+
+_BEAT = 0.05
+#: The most that a pause counts for. Busy threads must not delay a beat by this much.
+_LEASE = 0.2
+_LONGEST_SLEEP = 3600.0
+
+#: Called on every beat. They must not block.
+on_beat: list[Callable[[], None]] = []
+_watched: dict[object, Callable[[], bool]] = {}
+_bell: Bell | None = None
+_starting = threading.RLock()
+
+
+def watch(owner: object, has_deadline: Callable[[], bool]) -> None:
+    """Leave pauses out whenever `has_deadline()`, until `unwatch`. Follow it with `start`."""
+    _watched[owner] = has_deadline
+
+
+def unwatch(owner: object) -> None:
+    _watched.pop(owner, None)
+    if not _watched and (bell := _bell) is not None:
+        bell.ring()
+
+
+def start() -> None:
+    """Start the thread, unless it runs. It ends when nothing is watched."""
+    global _bell
+    with _starting:
+        if _bell is None:
+            bell = Bell()
+            threading.Thread(target=_run, args=[bell], name="forebay-clock", daemon=True).start()
+            _bell = bell
+            clock.renew(_LEASE)  # the caller may be paused before the thread's first beat
+
+
+def _run(bell: Bell) -> None:
+    while not _stop_if_unwanted():
+        clock.renew(_LEASE)
+        for call in on_beat:
+            call()
+        bell.wait(_BEAT)
+        if not _any_deadline():
+            clock.renew(_LEASE, bell.ring)
+            if _watched and not _any_deadline():  # one may have been set since the first look
+                bell.wait(_LONGEST_SLEEP)
+
+
+def _any_deadline() -> bool:
+    return any(has_deadline() for has_deadline in list(_watched.values()))
+
+
+def _stop_if_unwanted() -> bool:
+    global _bell
+    if _watched:
+        return False
+    with _starting:
+        if not _watched:
+            _bell = None
+            clock.renew(inf)
+        return _bell is None
+
+
+def _forget_thread() -> None:
+    global _bell, _starting
+    _bell, _starting = None, threading.RLock()
+    _watched.clear()
+    clock.renew(inf)
+
+
+os.register_at_fork(after_in_child=_forget_thread)

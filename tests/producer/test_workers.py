@@ -1,0 +1,149 @@
+"""Workers that are terminated, or that leave by os._exit()."""
+
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+from tests.support.programs import ROOT, eventually
+
+ENVIRONMENT = os.environ | {"PYTHONPATH": str(ROOT), "PYTHONWARNINGS": "ignore"}
+
+POOL = """
+    import concurrent.futures, logging, multiprocessing, sys
+    from sdk import LogHandler
+    target, topic, method, made, kind = sys.argv[1:]
+    def add_handler():
+        logging.root.addHandler(LogHandler(target, topic))
+    def work(number):
+        if not logging.root.handlers:
+            add_handler()
+        logging.error("%d", number)
+    if made == "at import":
+        add_handler()
+    if __name__ == "__main__":
+        context = multiprocessing.get_context(method)
+        if kind == "Pool":
+            with context.Pool(2) as pool:
+                pool.map(work, range(200))
+        else:
+            with concurrent.futures.ProcessPoolExecutor(2, context) as pool:
+                list(pool.map(work, range(200)))
+"""
+
+
+def run_file(directory, program, *arguments):
+    (directory / "program.py").write_text(textwrap.dedent(program))
+    command = [sys.executable, directory / "program.py", *arguments]
+    done = subprocess.run(command, env=ENVIRONMENT, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 0, done.stderr
+    return done.stderr
+
+
+@pytest.mark.kafka
+def test_every_line_from_a_terminated_pool_reaches_kafka(kafka, tmp_path):
+    topic = kafka.create_topic("pool")
+    assert run_file(tmp_path, POOL, kafka.target, topic, "fork", "at import", "Pool") == ""
+    assert sorted(int(message.value()) for message in kafka.consume(topic)) == list(range(200))
+
+
+@pytest.mark.parametrize("kind", ["Pool", "ProcessPoolExecutor"])
+@pytest.mark.parametrize("made", ["at import", "in the worker"])
+@pytest.mark.parametrize("method", ["fork", "forkserver", "spawn"])
+@pytest.mark.slow
+def test_every_line_from_every_kind_of_pool_arrives(fake, tmp_path, method, made, kind):
+    assert run_file(tmp_path, POOL, fake.target, "t", method, made, kind) == ""
+    assert sorted(map(int, fake.values("t"))) == list(range(200))
+
+
+@pytest.mark.parametrize("end", ["pass", "signal.raise_signal(signal.SIGTERM)"])
+def test_a_worker_reports_its_own_dropped_lines_and_not_its_parents(fake, tmp_path, end):
+    program = f"""
+        import logging, multiprocessing, signal, sys
+        from sdk import LogHandler
+        logging.root.addHandler(LogHandler(sys.argv[1], "t"))
+        def work():
+            logging.error("x" * (2 << 20))
+            {end}
+        logging.error("x" * (2 << 20))
+        worker = multiprocessing.get_context("fork").Process(target=work)
+        worker.start()
+        worker.join()
+    """
+    lines = run_file(tmp_path, program, fake.target).splitlines()
+    assert len(lines) == 2 and all("1 x dropped" in line for line in lines)
+
+
+def test_a_process_of_billiard_drains_when_it_ends(fake, tmp_path):
+    program = """
+        import billiard, sys
+        from sdk import Producer
+        producer = Producer(sys.argv[1], linger_ms=60_000)
+        worker = billiard.get_context("fork").Process(target=producer.send, args=("t", b"x"))
+        worker.start()
+        worker.join()
+    """
+    assert run_file(tmp_path, program, fake.target) == ""
+    assert fake.values("t") == [b"x"]
+
+
+CELERY = """
+    import functools, os, pathlib
+    from celery import Celery, signals
+    from sdk import Producer
+    producer = functools.cache(lambda: Producer({target!r}, linger_ms={linger_ms}))
+    if {at_import}:
+        producer()
+    app = Celery("tasks", broker="filesystem://")
+    folders = dict.fromkeys(["data_folder_in", "data_folder_out"], "queue")
+    app.conf.broker_transport_options = folders | {{"polling_interval": 0.05}}
+    app.conf.worker_prefetch_multiplier = 0
+    @app.task(name="work")
+    def work(number):
+        producer().send({topic!r}, b"%d" % number)
+        pathlib.Path("done", str(number)).touch()
+    @signals.worker_process_shutdown.connect
+    def say_goodbye(**_):
+        if {at_import}:
+            producer().send({topic!r} + "-goodbye", b"x")
+"""
+
+
+def run_celery(directory, *flags, **settings):
+    """Run 30 tasks, and then shut the worker down as a service manager would."""
+    (directory / "tasks.py").write_text(textwrap.dedent(CELERY.format(**settings)))
+    for name in ("queue", "done"):
+        (directory / name).mkdir()
+    options = {"cwd": directory, "env": ENVIRONMENT}
+    enqueue = "import tasks\nfor number in range(30): tasks.work.delay(number)"
+    subprocess.run([sys.executable, "-c", enqueue], check=True, **options)
+    command = [sys.executable, "-m", "celery", "-A", "tasks", "worker", "--pool=prefork", *flags]
+    command += ["--without-mingle", "--without-gossip", "--without-heartbeat"]
+    with subprocess.Popen(command, start_new_session=True, **options) as worker:
+        try:
+            eventually(lambda: len(os.listdir(directory / "done")) == 30, 240)
+            worker.terminate()
+            assert worker.wait(60) == 0
+        finally:
+            if worker.poll() is None:
+                os.killpg(worker.pid, signal.SIGKILL)
+
+
+@pytest.mark.kafka
+@pytest.mark.slow
+def test_celery_with_a_new_process_for_every_task(kafka, tmp_path):
+    topic = kafka.create_topic("celery")
+    settings = {"target": kafka.target, "topic": topic, "linger_ms": 5, "at_import": False}
+    run_celery(tmp_path, "--concurrency=8", "--max-tasks-per-child=1", **settings)
+    assert sorted(int(message.value()) for message in kafka.consume(topic)) == list(range(30))
+
+
+@pytest.mark.slow
+def test_celerys_warm_shutdown_drains_after_the_programs_own_receivers(fake, tmp_path):
+    settings = {"target": fake.target, "topic": "t", "linger_ms": 60_000, "at_import": True}
+    run_celery(tmp_path, "--concurrency=2", **settings)
+    assert sorted(map(int, fake.values("t"))) == list(range(30))
+    assert fake.values("t-goodbye") == [b"x"] * 2
