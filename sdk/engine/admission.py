@@ -1,6 +1,7 @@
 """A send that cannot be accepted at once: it needs a route, memory or a word with the target."""
 
 from collections.abc import Callable
+from functools import partial
 from time import monotonic
 
 from ..accumulator.budget import Claim
@@ -10,7 +11,7 @@ from ..completion import Completion
 from ..delivery import Delivery, new_delivery
 from ..errors import BufferFullError, DeliveryError, TargetError, WaitTimeoutError
 from ..message import Message
-from ..runtime.waiting import Wait, Wake, until
+from ..runtime.waiting import Wait, Wake, excusing_pauses, until
 from .engine import Engine
 
 _LEAST_WAIT_FOR_A_LOCAL_ROUTE = 1.0  # so that max_block_ms=0 can still create a topic
@@ -43,7 +44,8 @@ def admit(
 
     try:
         while (delivery := _offer(engine, topic, draft, claim)) is None:
-            if not (yield from engine.reporter.until(may_go_on, wake, deadline)):
+            wait = partial(engine.reporter.until, may_go_on, wake)
+            if not (yield from excusing_pauses(wait, deadline)):
                 waited = f"after max_block_ms ({engine.config.max_block_ms:g})"
                 raise BufferFullError(f"{_full(engine)} {waited}")
         return delivery
@@ -101,11 +103,8 @@ def _route(engine: Engine, draft: Draft, wake: Wake, deadline: float) -> Wait[To
     engine.gate.wake_sender()
     if is_local:
         deadline = max(deadline, monotonic() + _LEAST_WAIT_FOR_A_LOCAL_ROUTE)
-        if not (
-            yield from until(
-                lambda: inquiry.answers > answers or not engine.gate.admits_caller(), deadline
-            )
-        ):
+        wait = partial(until, lambda: inquiry.answers > answers or not engine.gate.admits_caller())
+        if not (yield from excusing_pauses(wait, deadline)):
             raise WaitTimeoutError(f"topic {topic.name!r} did not open within max_block_ms")
         engine.check_accepting()
         if not topic.routed:

@@ -13,7 +13,7 @@ from ..delivery import Delivery
 from ..errors import ProducerClosedError, ProducerError, WaitTimeoutError
 from ..routing.table import RouteTable
 from ..runtime.mutex import Mutex
-from ..runtime.waiting import Wait, Wake, deadline_after
+from ..runtime.waiting import Wait, Wake, deadline_after, excusing_pauses
 from ..transport.base import Transport
 from . import process
 from .gate import Gate
@@ -62,6 +62,7 @@ class Engine:
         if self._failure is not None:
             raise ProducerError(f"the sender has died: {self._failure!r}") from self._failure
         if not self.gate.admits_caller():
+            process.hold_if_dying()
             raise ProducerClosedError("the producer is closed")
 
     def flush(self, wake: Wake, timeout: float | None) -> Wait[None]:
@@ -109,8 +110,9 @@ class Engine:
         try:
             with self.lock:
                 self.wind_down()
-            idle = yield from self._drain_until_idle(
-                wake, deadline, _GRACE_WHEN_DRAINED, tasks_sending
+            idle = yield from excusing_pauses(
+                lambda end: self._drain_until_idle(wake, end, _GRACE_WHEN_DRAINED, tasks_sending),
+                deadline,
             )
             drained = idle or not self._pending_records()
         except GeneratorExit:
