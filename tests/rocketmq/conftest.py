@@ -23,8 +23,12 @@ _INNER_RUN = pytest.StashKey()
 class InnerRun:
     def __init__(self, session):
         self._config = config = session.config
-        tests = [item.nodeid for item in session.items if item.get_closest_marker("rocketmq")]
+        items = [item for item in session.items if item.get_closest_marker("rocketmq")]
+        tests = [item.nodeid for item in items]
         command = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", *tests]
+        if any(each.get_closest_marker("slow") for each in items):
+            command.append("--slow")
+            rocketmq_cluster.proxy_jars()
         self._output = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
         read_end, write_end = os.pipe()
         self._process = maven.spawn(
@@ -135,5 +139,22 @@ def eventually():
             assert time.monotonic() < deadline, "the condition never came true"
             time.sleep(pause)
         return result
+
+    return wait
+
+
+@pytest.fixture
+def read(cluster, eventually):
+    """A broker indexes a message a moment after it acknowledges it."""
+
+    def wait(topic, count):
+        def enough():
+            try:
+                found = cluster.read(topic)
+            except RuntimeError:  # a topic that the name server has yet to hear of
+                return None
+            return found if len(found) >= count else None
+
+        return eventually(enough, pause=0.2)
 
     return wait

@@ -153,6 +153,10 @@ def test_a_stalled_broker_holds_up_no_other(fake):
             r"SERVICE_NOT_AVAILABLE: disk\x1b[2J\nfull",
             "not written",
         ),
+        (refuse(1, "in-sync replicas not enough"), "in-sync", "not written"),
+        (refuse(1, "timer message is under flow control, max"), "flow control", "not written"),
+        (refuse(1, "create mapped file failed, server is busy"), "mapped file", "not written"),
+        (refuse(1, "broker unable to service, until 2030"), "until 2030", "not written"),
         (refuse(9999), "error code 9999", "not written"),
     ],
 )
@@ -172,6 +176,31 @@ def test_only_a_passing_refusal_is_retried(fake, code, requests):
     with Producer(fake.target, **QUICK) as producer:
         error = producer.send("t", b"v", partition=0).exception(30)
     assert (len(fake.sends()), error is None) == (requests, requests == 2)
+
+
+def test_an_unpinned_message_leaves_a_queue_that_its_topic_has_lost(fake):
+    fake.create_topic("shrinks", queues=4, brokers=["a"])
+    with Producer(fake.target, selector=RoundRobin(), **QUICK) as producer:
+        producer.send("shrinks", b"v").result(30)
+        fake.create_topic("shrinks", queues=1, brokers=["a"])
+        sent = [producer.send("shrinks", b"v") for _ in range(4)]
+        assert [each.result(30).queue_id for each in sent] == [0] * 4
+
+
+@pytest.mark.parametrize(("code", "words"), [(3, "a broker's address"), (16, "NO_PERMISSION")])
+def test_name_servers_that_all_refuse_for_good_fail_the_record_at_once(fake, code, words):
+    for server in fake.name_servers:
+        server.script.append(refuse(code))
+    with Producer(fake.target) as producer:
+        error = producer.send("t", b"v").exception(30)
+    assert words in str(error) and error.outcome == "not written"
+
+
+def test_a_new_topic_has_the_same_queues_for_the_next_producer(fake, eventually):
+    with Producer(fake.target) as producer:
+        producer.send("new", b"v", partition=0)
+    eventually(lambda: all(each.topics.get("new") == 4 for each in fake.brokers.values()), 30)
+    assert len(fake.read("new")) == 1
 
 
 def test_replies_out_of_order_and_stray_frames_reach_the_right_messages(fake):

@@ -19,23 +19,6 @@ def topic(cluster, request):
     return name
 
 
-@pytest.fixture
-def read(cluster, eventually):
-    """A broker indexes a message a moment after it acknowledges it."""
-
-    def wait(topic, count):
-        def enough():
-            try:
-                found = cluster.read(topic)
-            except RuntimeError:  # a topic that the name server has yet to hear of
-                return None
-            return found if len(found) >= count else None
-
-        return eventually(enough, pause=0.2)
-
-    return wait
-
-
 @pytest.mark.parametrize("batching", [True, False])
 def test_java_reads_what_was_sent_where_the_receipt_says(cluster, topic, read, batching):
     chance, sent = random.Random(1), {}
@@ -82,6 +65,19 @@ def test_java_inflates_compressed_bodies_alone_and_in_batches(cluster, topic, re
     assert all(message["stored_size"] < len(message["body"]) / 4 for message in found)
 
 
+@pytest.mark.slow
+def test_javas_grpc_consumer_reads_every_codec_through_the_proxy(cluster, topic):
+    sent = {codec: codec.encode() * 5000 for codec in ("none", "gzip", "lz4", "zstd")}
+    for codec, body in sent.items():
+        with Producer(cluster.target, compression_type=codec) as producer:
+            producer.send(topic, body, key=codec, partition=0)
+    cluster.start_proxy()
+    try:
+        assert cluster.read_through_proxy(topic, len(sent)) == sent
+    finally:
+        cluster.kill("proxy")
+
+
 def test_the_largest_that_we_accept_the_broker_accepts(cluster, read):
     topic = "T" * 127
     cluster.create_topic(topic, ["a"])
@@ -102,14 +98,19 @@ def test_one_way_messages_arrive(cluster, topic, read):
     assert {m["id"] for m in read(topic, 50)} == {each.result().message_id for each in sent}
 
 
-def test_a_topic_is_created_by_its_first_messages(cluster, read):
-    with Producer(cluster.target, route_refresh_ms=50) as producer:
-        first = producer.send("brand_new", b"v", partition=0).result(60)
-        read("brand_new", 1)
-        time.sleep(0.2)  # the route now names only the first broker, and the other's queues stay
-        last = producer.send("brand_new", b"v", partition=7).result(60)
-    assert [(each.broker, each.queue_id) for each in (first, last)] == [("a", 0), ("b", 3)]
-    assert len(read("brand_new", 2)) == 2
+def test_a_new_topic_is_created_on_every_broker_so_that_keys_stay(cluster, read, eventually):
+    def is_on_both_brokers():
+        cluster.read("brand_new")  # which refreshes Java's route
+        return cluster.java("hash", topic="brand_new", args=[0, 7]) == [["a", 0], ["b", 3]]
+
+    with Producer(cluster.target) as producer:
+        producer.send("brand_new", b"first", partition=0)
+    read("brand_new", 1)
+    eventually(is_on_both_brokers, pause=0.2)
+    with Producer(cluster.target) as producer:
+        last = producer.send("brand_new", b"last", partition=7).result(60)
+    assert (last.broker, last.queue_id, last.offset) == ("b", 3, 0)
+    assert sorted(message["body"] for message in read("brand_new", 2)) == [b"first", b"last"]
 
 
 @pytest.mark.parametrize(("by_level", "delay_ms"), [(False, 2300), (True, 5000)])

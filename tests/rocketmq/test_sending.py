@@ -68,12 +68,38 @@ def test_acks_says_whether_the_broker_waits_for_its_store(fake, acks, wait):
     assert fake.read("t")[0].properties["WAIT"] == wait
 
 
-def test_a_status_other_than_ok_is_stored_and_not_resent(fake):
+@pytest.mark.parametrize("acks", ["all", 1])
+@pytest.mark.parametrize(
+    ("code", "status"),
+    [(10, "FLUSH_DISK_TIMEOUT"), (11, "SLAVE_NOT_AVAILABLE"), (12, "FLUSH_SLAVE_TIMEOUT")],
+)
+def test_an_unconfirmed_flush_or_replica_fails_acks_all_and_is_not_resent(fake, acks, code, status):
     fields = {"msgId": "0" * 32, "queueOffset": 9}
-    fake.brokers["a"].script.append(lambda request, _: reply(request, 12, fields))
-    with Producer(fake.target) as producer:
-        receipt = producer.send("t", b"v", partition=0).result(30)
-    assert (receipt.status, receipt.offset, len(fake.sends())) == ("FLUSH_SLAVE_TIMEOUT", 9, 1)
+    fake.brokers["a"].script.append(lambda request, _: reply(request, code, fields))
+    with Producer(fake.target, acks=acks) as producer:
+        delivery = producer.send("t", b"v", partition=0)
+        error = delivery.exception(30)
+    if acks == 1:
+        assert (delivery.result().status, delivery.result().offset) == (status, 9)
+    else:
+        assert status in str(error) and error.outcome == "may be written"
+    assert len(fake.sends()) == 1
+
+
+def test_a_request_that_is_too_large_is_halved_and_the_size_is_kept(fake):
+    broker, values = fake.brokers["a"], [b"%d" % n for n in range(4000)]
+    broker.max_message_size = 20_000
+    with Producer(fake.target, batch_size=100_000, retries=0, **HELD) as producer:
+        sent, refused = [], []
+        for part in (values[:2000], values[2000:]):
+            sent += [producer.send("t", value, partition=0) for value in part]
+            producer.flush()
+            refused.append(sum(len(request.body) > 20_000 for request in fake.sends()))
+    assert [message.body for message in broker.log] == values
+    assert [(each.result().offset, each.result().message_id) for each in sent] == [
+        (message.offset, message.properties["UNIQ_KEY"]) for message in broker.log
+    ]
+    assert 0 < refused[0] == refused[1] < 6 and len(fake.sends()) < 60
 
 
 def test_only_large_bodies_that_shrink_are_compressed(fake):

@@ -120,3 +120,47 @@ def test_questions_do_not_pile_up_behind_a_slow_check(fake, eventually, monkeypa
         broker.check_back(broker.halves[3])
         eventually(lambda: len(broker.endings) >= 3)
     assert calls == [0, 1, 3]
+
+
+@pytest.mark.parametrize("first", ["commit", "check-back", "neither"])
+def test_a_commit_that_crosses_with_a_check_back_is_made_once(fake, eventually, first):
+    broker, calls, go_on = fake.brokers["a"], [], threading.Event()
+
+    def check(message, transaction_id):
+        calls.append(message.value)
+        return go_on.wait(60) if message.value == b"v" else False
+
+    def answer_slowly(request, sock):
+        if request.code == 37:  # the commit is in flight while the check-back is answered
+            go_on.set()
+            broker.check_back(broker.halves[1])
+            eventually(lambda: b"marker" in calls)
+        return broker.handle(request, sock)
+
+    with Producer(fake.target, producer_group="shop", check_transaction=check) as producer:
+        half = producer.send_half("t", b"v", partition=0)
+        producer.send_half("t", b"marker", partition=0)
+        eventually(lambda: broker.producers)
+        broker.check_back(broker.halves[0])
+        eventually(lambda: calls)
+        if first == "check-back":
+            go_on.set()
+            eventually(lambda: broker.endings)
+        elif first == "neither":
+            broker.script.append(answer_slowly)
+        half.commit()
+        go_on.set()
+        broker.check_back(broker.halves[1])  # answers leave in order, so this one is the last
+        eventually(lambda: broker.endings[-1]["commitOrRollback"] == "12")
+    assert [message.body for message in fake.read("t")] == [b"v"]
+
+
+def test_a_broker_that_has_lost_a_commit_is_answered_again(fake, eventually, monkeypatch):
+    monkeypatch.setattr(transactions, "_COMMIT_LAG", 0)
+    broker = fake.brokers["a"]
+    with Producer(fake.target, producer_group="shop", check_transaction=lambda *_: True) as shop:
+        shop.send_half("t", b"v", partition=0).commit()
+        broker.log.clear()
+        eventually(lambda: broker.producers)
+        broker.check_back(broker.halves[0])
+        eventually(lambda: broker.log)

@@ -6,6 +6,7 @@ They start only inside a private network namespace, which is why fixed ports can
 import base64
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -19,7 +20,9 @@ from . import maven, rocketmq_namespace
 VERSION = "5.3.3"
 NAME_SERVER = "127.0.0.1:9876"
 USER, PASSWORD = "forebay", "only-for-tests"
+GRPC_CLIENT_VERSION = "5.0.8"
 
+_PROXY_PORT = 8081
 _CLIENT_PORT = 9000
 _PATIENCE = 180
 _OPENS = ("java.nio", "java.util", "java.lang", "jdk.internal.ref", "sun.nio.ch")
@@ -54,6 +57,14 @@ def jars() -> Path:
     return maven.resolve(
         f"org.apache.rocketmq:rocketmq-broker:{VERSION}",
         f"org.apache.rocketmq:rocketmq-namesrv:{VERSION}",
+    )
+
+
+def proxy_jars() -> tuple[Path, Path]:
+    """Fetch the gRPC proxy and Java's client for it, likewise."""
+    return (
+        maven.resolve(f"org.apache.rocketmq:rocketmq-proxy:{VERSION}"),
+        maven.resolve(f"org.apache.rocketmq:rocketmq-client-java:{GRPC_CLIENT_VERSION}"),
     )
 
 
@@ -100,9 +111,9 @@ class Cluster:
         for name in (*self._brokers, "client"):
             self._await_boot(name)
 
-    def start_broker(self, name: str, *, authenticated: bool = False) -> None:
+    def start_broker(self, name: str, *, authenticated: bool = False, **settings: object) -> None:
         """Start one more broker, or one that was killed, on its old files."""
-        self._launch_broker(name, _AUTHENTICATION if authenticated else {})
+        self._launch_broker(name, {**(_AUTHENTICATION if authenticated else {}), **settings})
         self._await_boot(name)
 
     def kill(self, name: str) -> None:
@@ -121,6 +132,26 @@ class Cluster:
         for message in messages:
             message["body"] = base64.b64decode(message["body"])
         return messages
+
+    def start_proxy(self) -> None:
+        """Start the gRPC proxy, in front of the brokers. `kill("proxy")` ends it."""
+        file = self._home / "proxy.json"
+        file.write_text(json.dumps({"namesrvAddr": NAME_SERVER, "grpcServerPort": _PROXY_PORT}))
+        main = "org.apache.rocketmq.proxy.ProxyStartup"
+        self._launch("proxy", main, "-pc", str(file), libraries=proxy_jars()[0])
+        self._await_boot("proxy", "startup successfully")
+
+    def read_through_proxy(self, topic: str, count: int) -> dict[str, bytes]:
+        """The bodies, by key, that Java's gRPC consumer gives its application."""
+        source = str(Path(__file__).with_name("rocketmq_grpc_client.java"))
+        arguments = f"127.0.0.1:{_PROXY_PORT}", topic, str(count)
+        self._launch("grpc", source, *arguments, libraries=proxy_jars()[1])
+        try:
+            log = self._await_boot("grpc", "all received")
+        finally:
+            self.kill("grpc")
+        found = re.findall(r"^message (\S+) (\S+)$", log, re.MULTILINE)
+        return {key: base64.b64decode(body) for key, body in found}
 
     def java(self, command: str, **arguments: object) -> Any:
         """Run a command of rocketmq_client.java."""
@@ -149,7 +180,7 @@ class Cluster:
         file.write_text("".join(f"{key}={value}\n" for key, value in settings.items()))
         self._launch(name, main, "-c", str(file))
 
-    def _launch(self, name: str, *arguments: str) -> None:
+    def _launch(self, name: str, *arguments: str, libraries: Path | None = None) -> None:
         home = self._home / name
         home.mkdir(exist_ok=True)
         command = [
@@ -163,7 +194,7 @@ class Cluster:
             # The highest that a broker accepts; above it, a broker refuses writes.
             "-Drocketmq.broker.diskSpaceWarningLevelRatio=0.90",
             "-cp",
-            f"{jars()}/*",
+            f"{libraries or jars()}/*",
             *arguments,
         ]
         with open(self._home / f"{name}.log", "wb") as log:
@@ -175,9 +206,10 @@ class Cluster:
                 env={**os.environ, "ROCKETMQ_HOME": str(home)},
             )
 
-    def _await_boot(self, name: str) -> None:
+    def _await_boot(self, name: str, words: str = "boot success") -> str:
         deadline = time.monotonic() + _PATIENCE
-        while "boot success" not in (log := (self._home / f"{name}.log").read_text("latin-1")):
+        while words not in (log := (self._home / f"{name}.log").read_text("latin-1")):
             if self._processes[name].poll() is not None or time.monotonic() > deadline:
                 raise RuntimeError(f"RocketMQ's process {name!r} did not start:\n{log[-4000:]}")
             time.sleep(0.1)
+        return log

@@ -89,6 +89,7 @@ class FakeBroker(Server):
         self.name = name
         self.topics = {"TBW102": 8}
         self.writable = True
+        self.max_message_size = _LARGEST
         self.secrets = None  # by access key, once signing is required
         self.log = []
         self.halves = []
@@ -136,7 +137,7 @@ class FakeBroker(Server):
         fields = request.fields
         batch = fields.get("m") == "true"
         assert request.code == (320 if batch else 310)
-        assert fields["a"] and fields["h"] == "0" and fields["n"] == self.name
+        assert request.body and fields["a"] and fields["h"] == "0" and fields["n"] == self.name
         topic, queue, flags = fields["b"], int(fields["e"]), int(fields["f"])
         if not self.writable:
             return reply(request, 16, remark="the broker[127.0.0.1] sending message is forbidden")
@@ -144,10 +145,17 @@ class FakeBroker(Server):
             if fields["c"] not in self.topics:
                 return reply(request, 17, remark=f"topic[{topic}] not exist")
             self.topics[topic] = min(int(fields["d"]), self.topics[fields["c"]])
-        assert 0 <= queue < self.topics[topic]
+        if queue >= self.topics[topic]:
+            return reply(request, 29, remark=f"request queueId[{queue}] is illegal, TopicConfig")
+        assert queue >= 0 and len(request.body) <= _LARGEST
+        if len(request.body) > self.max_message_size:
+            if batch:
+                remark = "java.lang.RuntimeException: message body size exceeded, org.apache"
+                return reply(request, 1, remark=remark)
+            return reply(request, 13, remark="the message is illegal, maybe msg body")
         members = _members(request.body) if batch else [(request.body, fields["i"])]
         stored_size = sum(91 + len(topic) + len(body) + len(own) for body, own in members)
-        assert len(request.body) <= _LARGEST and stored_size <= _LARGEST + (64 << 10)
+        assert stored_size <= _LARGEST + (64 << 10)
         stored = []
         for body, text in members:
             properties = _properties(text)

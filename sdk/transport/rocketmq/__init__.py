@@ -3,8 +3,9 @@
 remoting, entries    bytes to values and back, with `packing` for the inner loops; no I/O
 rules, settings      what RocketMQ can carry, and the options as the wire needs them
 connection           requests and replies to one server
-routes, directory    topics' queues, and the name servers that know them
-sending              batches to requests, replies to receipts
+routes, name_servers topics' queues, and the servers that know them
+directory            every topic's route, kept fresh
+refusals, sending    batches to requests, replies to receipts or errors
 transactions         commits, rollbacks and the brokers' check-backs
 transport            the engine's contract
 """

@@ -18,6 +18,8 @@ from .remoting import LARGEST_FRAME, ONE_WAY, REPLY, Command, Fields, Signer
 _WINDOW = 8192
 REQUEST_WEIGHT = 8
 _CONNECT_TIMEOUT = 3.0
+# Calls for a server that cannot be reached share an attempt, however many topics they come from.
+_RECONNECT_BACKOFF = 0.05
 # Servers hang up after two idle minutes. Doing so first keeps a request from crossing with that.
 _IDLE_TIMEOUT = 60.0
 
@@ -61,6 +63,8 @@ class Connection:
         self._load = 0
         self._last_id = 0
         self._last_active = 0.0
+        self._reconnect_at = -inf
+        self._give_up_at: float | None = None  # set once a timeout has run out
 
     def ask(self, call: Call) -> None:
         self._waiting.append(call)
@@ -69,29 +73,38 @@ class Connection:
     def deadline(self) -> float:
         """When `send` and `receive` must run again, even if the socket is quiet."""
         if self._channel is None:
-            return -inf if self._waiting else inf
-        if not self._channel.connected:
-            return self._last_active + min(self._timeout, _CONNECT_TIMEOUT)
-        if self._waiting and self._load < _WINDOW and self._channel.drained:
+            return self._reconnect_at if self._waiting else inf
+        if self._waiting and self._can_release(self._channel):
             return -inf
+        return self._give_up_at or self._timeout_at(self._channel)
+
+    def _can_release(self, channel: Channel) -> bool:
+        return channel.connected and channel.drained and self._load < _WINDOW
+
+    def _timeout_at(self, channel: Channel) -> float:
+        if not channel.connected:
+            return self._last_active + min(self._timeout, _CONNECT_TIMEOUT)
         for _, sent_at in self._unanswered.values():
             return sent_at + self._timeout
         return self._last_active + (self._timeout if self._unflushed else _IDLE_TIMEOUT)
 
     def send(self, now: float) -> None:
+        is_idle = not self._load and now >= self._last_active + _IDLE_TIMEOUT
+        if is_idle and self._channel and self._channel.connected:
+            self.close()  # before it is used: the server may have hung up while we were stopped
         if self._channel is None:
-            if not self._waiting:
+            if not self._waiting or now < self._reconnect_at:
                 return
             self._channel = Channel(self._poller, self.address, LARGEST_FRAME)
             self._last_active = now
         channel = self._channel
         try:
             self._flush(channel)
-            if self._waiting and channel.connected and channel.drained:
+            if self._waiting and self._can_release(channel):
                 self._release(channel, now)
                 self._flush(channel)
         except Broken as error:
-            self._fail(error)
+            self._fail(channel, error, now)
 
     def receive(self, now: float) -> None:
         """`now` must be from before the wait: only then is silence the server's fault."""
@@ -104,12 +117,23 @@ class Connection:
                     self._last_active = now
             for frame in channel.read():
                 self._dispatch(bytes(frame))
-            if -inf < self.deadline <= now:
-                raise self._timed_out(channel)
+            self._check_timeout(channel, now)
         except Broken as error:
-            self._fail(error)
+            self._fail(channel, error, now)
+
+    def _check_timeout(self, channel: Channel, now: float) -> None:
+        late = now - self._timeout_at(channel)
+        if late < 0:
+            self._give_up_at = None
+        elif self._give_up_at is None:
+            # A process that runs is here on time. One that was stopped is late, and may only just
+            # have written its request, so the server gets as much longer as we are late.
+            self._give_up_at = now + min(late, self._timeout)
+        elif now >= self._give_up_at:
+            raise self._timed_out(channel)
 
     def close(self) -> None:
+        self._give_up_at = None
         if self._channel:
             self._channel.close()
             self._channel = None
@@ -161,7 +185,9 @@ class Connection:
             return Broken(f"cannot be reached: no connection within {seconds:g} s")
         return Broken(f"did not answer within {self._timeout:g} s")
 
-    def _fail(self, error: Broken) -> None:
+    def _fail(self, channel: Channel, error: Broken, now: float) -> None:
+        if not channel.connected:
+            self._reconnect_at = now + _RECONNECT_BACKOFF
         self.close()
         sent = [call for call, _ in self._unanswered.values()] + self._unflushed
         unsent = self._waiting

@@ -1,86 +1,52 @@
-"""Asks the name servers where topics and brokers are, and keeps the answers fresh."""
+"""Asks the name servers where topics and brokers are, and keeps the answers fresh.
+
+While no name server can be reached, one topic at a time is asked about, with backoff. The others
+are held until that succeeds, so an outage costs the same with any number of topics.
+"""
 
 from collections import deque
 from collections.abc import Callable, Sequence
+from functools import partial
 from math import inf
-from typing import Generic, TypeVar
 
 from ..base import Event, Routed, RouteFailed
 from ..network.address import Address
 from ..network.channel import Broken
 from ..network.poller import Poller
 from .connection import Call, Connection
-from .remoting import Ask, Code, Command, Fields
-from .routes import TEMPLATE_TOPIC, Route, TopicRoute, parse_brokers, parse_route
+from .name_servers import NoAnswer, Question
+from .remoting import Ask, Command, Fields
+from .routes import TEMPLATE_TOPIC, Route, TopicRoute, parse_brokers, parse_route, send_fields
 from .settings import Settings
 
 # A name server answers from memory, so a slow one is given up long before a slow broker.
 _NAME_SERVER_TIMEOUT = 3.0
+# The engine asks again after each answer, so held topics are told of an outage only this often.
+_REPORT_INTERVAL = 10.0
+_NO_SUCH_QUEUE = 2**31 - 1
 
-Answer = TypeVar("Answer")
 
+class _Creation(Call):
+    """Makes a broker create a topic from its template, and stores nothing.
 
-class _Question(Call, Generic[Answer]):
-    """Goes from one name server to the next until one knows.
-
-    `on_answer` gets None if those that could answer have never heard of the topic.
+    A broker creates the topic of any send before it checks the queue. So this is a send to a queue
+    that cannot exist, which needs no more permission than a message does.
     """
 
-    def __init__(
-        self,
-        servers: deque[Connection],
-        request: tuple[int, Fields],
-        parse: Callable[[bytes], Answer],
-        on_answer: Callable[[Answer | None], None],
-        on_failure: Callable[[str], None],
-    ) -> None:
+    def __init__(self, fields: Fields, then: Callable[[], None]) -> None:
         super().__init__()
-        self._servers = servers
-        self._untried = deque(servers)
-        self._request = request
-        self._parse = parse
-        self._on_answer = on_answer
-        self._on_failure = on_failure
-        self._faults: list[str] = []
-        self._unknown = False
-
-    def ask_next(self) -> None:
-        if self._untried:
-            self._server = self._untried.popleft()
-            self._server.ask(self)
-        elif self._unknown:
-            self._on_answer(None)
-        else:
-            self._on_failure("; ".join(self._faults))
+        self.one_way = True
+        self._fields = fields
+        self._then = then
 
     def request(self) -> tuple[int, Fields, bytes]:
-        return *self._request, b""
+        return Ask.SEND, {**self._fields, b"f": b"0", b"g": b"0"}, b"-"  # it needs a body
 
     def answered(self, reply: Command | None) -> None:
-        assert reply
-        if reply.code == Code.TOPIC_NOT_EXIST:
-            self._unknown = True
-            self.ask_next()
-        elif reply.code == Code.REQUEST_CODE_NOT_SUPPORTED:
-            self._pass_over("knows no routes; is that a broker's address?")
-        elif reply.code != Code.SUCCESS:
-            self._pass_over(f"refused to give a route: {reply.explain()}")
-        else:
-            try:
-                answer = self._parse(reply.body)
-            except ValueError as error:
-                self._pass_over(f"gave a route that cannot be read: {error}")
-            else:
-                self._on_answer(answer)
+        self._then()
 
     def failed(self, error: Broken, sent: bool) -> None:
-        self._pass_over(str(error))
-
-    def _pass_over(self, fault: str) -> None:
-        self._faults.append(f"RocketMQ name server {self._server.address} {fault}")
-        self._servers.remove(self._server)
-        self._servers.append(self._server)
-        self.ask_next()
+        self._then()  # the topic's next lookup tries again
 
 
 class Directory:
@@ -88,22 +54,35 @@ class Directory:
         self, poller: Poller, addresses: Sequence[Address], settings: Settings, events: list[Event]
     ) -> None:
         timeout = min(settings.request_timeout, _NAME_SERVER_TIMEOUT)
-        #: The one that failed last stands last.
-        self.servers = deque(
-            Connection(poller, each, settings.signer, timeout) for each in addresses
-        )
+        self._connect = partial(Connection, poller, signer=settings.signer, timeout=timeout)
+        self._servers = deque(map(self._connect, addresses))  # the one that failed last is last
+        # Apart from the connections that carry messages, so that a backlog delays no route.
+        self._creators: dict[Address, Connection] = {}
         self.topics: dict[str, TopicRoute] = {}
         #: By broker name. A broker that has gone keeps its last address.
         self.masters: dict[str, Address] = {}
-        self.next_refresh = inf
-        self._refresh_interval = settings.route_refresh
+        self._settings = settings
         self._events = events
-        # Topics being looked up, and how many of the engine's requests each will answer.
+        self._next_refresh = inf
+        # Topics being looked up or held, and how many of the engine's requests each will answer.
         self._owed: dict[str, int] = {}
 
+        self._outage: str | None = None  # why no name server can be reached
+        self._held: deque[str] = deque()
+        self._told: set[str] = set()  # topics that have failed with this outage
+        self._probes = 0
+        self._probe: str | None = None  # the topic that is being asked about
+        self._next_probe = self._next_report = -inf
+
+    @property
+    def connections(self) -> list[Connection]:
+        return [*self._servers, *self._creators.values()]
+
     def request_route(self, topic: str) -> None:
-        self._look_up(topic)
+        self._want(topic)
         self._owed[topic] += 1
+        if self._outage and topic not in self._told:
+            self._report(topic, self._outage)
 
     def find_brokers(self, then: Callable[[], None]) -> None:
         """Learn every broker's address. `then` runs whether or not that worked."""
@@ -112,50 +91,119 @@ class Directory:
             self.masters.update(masters or {})
             then()
 
-        _Question(
-            self.servers, (Ask.BROKERS, {}), parse_brokers, learn, lambda _: then()
-        ).ask_next()
+        request = Ask.BROKERS, Fields()
+        Question(self._servers, request, parse_brokers, learn, lambda _: then()).ask_next()
 
-    def refresh(self, now: float) -> None:
-        if self.next_refresh <= now:
+    def step(self, now: float) -> float:
+        """Start the lookups that are due. Returns when to call again."""
+        if self._next_refresh <= now:
+            self._next_refresh = inf
             for topic in self.topics:
+                self._want(topic)
+        if self._next_refresh == inf and self.topics:
+            self._next_refresh = now + self._settings.route_refresh
+        if not self._held or self._probe is not None:
+            return self._next_refresh
+        if now < self._next_probe:
+            return min(self._next_refresh, self._next_probe)
+        self._start_probe(now)
+        return self._next_refresh
+
+    def _want(self, topic: str) -> None:
+        if topic not in self._owed:
+            self._owed[topic] = 0
+            if self._outage:
+                self._held.append(topic)
+            else:
                 self._look_up(topic)
-        elif self.next_refresh != inf or not self.topics:
-            return
-        self.next_refresh = now + self._refresh_interval
+
+    def _start_probe(self, now: float) -> None:
+        assert self._outage
+        if now >= self._next_report:
+            self._next_report = now + _REPORT_INTERVAL
+            for topic in self._held:
+                self._report(topic, self._outage)
+        self._probes += 1
+        self._next_probe = now + self._settings.backoff.after(self._probes)
+        self._probe = self._held.popleft()
+        self._look_up(self._probe)
+
+    def _report(self, topic: str, outage: str) -> None:
+        """Answer the engine's requests about a topic, which stays held."""
+        self._told.add(topic)
+        self._events += [RouteFailed(topic, outage, retriable=True)] * self._owed[topic]
+        self._owed[topic] = 0
+
+    def _end_outage(self) -> None:
+        held, self._held = self._held, deque()
+        self._outage, self._probe, self._probes = None, None, 0
+        self._told.clear()
+        for topic in held:
+            self._look_up(topic)
+
+    def _fail(self, topic: str, failure: NoAnswer) -> None:
+        if failure.unreachable:
+            self._outage = failure.reason
+            self._told.add(topic)
+            if topic == self._probe:
+                self._probe = None
+        elif self._outage:
+            self._end_outage()
+        event = RouteFailed(topic, failure.reason, failure.retriable)
+        self._events += [event] * self._owed.pop(topic)
 
     def _look_up(self, topic: str) -> None:
-        if topic in self._owed:
-            return
-        self._owed[topic] = 0
         known = self.topics.get(topic) or TopicRoute()
 
         def ask(name: str, then: Callable[[Route | None], None]) -> None:
             request = Ask.ROUTE, {b"topic": name.encode()}
-            _Question(self.servers, request, parse_route, then, fail).ask_next()
-
-        def fail(reason: str) -> None:
-            self._events += [RouteFailed(topic, reason, retriable=True)] * self._owed.pop(topic)
+            fail = partial(self._fail, topic)
+            Question(self._servers, request, parse_route, then, fail).ask_next()
 
         def with_own(own: Route | None) -> None:
             if known.needs_template(own):
-                ask(TEMPLATE_TOPIC, lambda template: finish(own, template))
+                ask(TEMPLATE_TOPIC, partial(self._learn, topic, known, own))
             else:
-                finish(own, None)
-
-        def finish(own: Route | None, template: Route | None) -> None:
-            for route in (template, own):
-                self.masters.update(route.masters if route else {})
-            known.update(own, template)
-            if known.queues:
-                self.topics[topic] = known
-                self._events += [Routed(topic, known.queues)] * (self._owed.pop(topic) or 1)
-            elif own:
-                fail(f"no RocketMQ broker takes writes to the topic {topic!r}")
-            else:
-                fail(
-                    f"RocketMQ has no topic {topic!r}, and no broker creates topics "
-                    "(autoCreateTopicEnable)"
-                )
+                self._learn(topic, known, own, None)
 
         ask(topic, with_own)
+
+    def _learn(
+        self, topic: str, known: TopicRoute, own: Route | None, template: Route | None
+    ) -> None:
+        if self._outage:
+            self._end_outage()
+        for route in (template, own):
+            self.masters.update(route.masters if route else {})
+        known.update(own, template)
+        if known.queues:
+            self.topics[topic] = known
+            self._create_and_announce(topic, known)
+        elif own:
+            self._fail(topic, NoAnswer(f"no RocketMQ broker takes writes to the topic {topic!r}"))
+        else:
+            reason = f"RocketMQ has no topic {topic!r}, and no broker creates topics"
+            self._fail(topic, NoAnswer(f"{reason} (autoCreateTopicEnable)"))
+
+    def _create_and_announce(self, topic: str, known: TopicRoute) -> None:
+        """Have a new topic made on every broker in its route, and then give the engine the route.
+
+        Or it would exist only where messages happened to go, and the next producer would count
+        other queues, and so put keys elsewhere.
+        """
+        brokers = known.brokers_to_create_on()
+        pending = set(brokers)
+
+        def done(broker: str | None) -> None:
+            pending.discard(broker)
+            if not pending:
+                self._events += [Routed(topic, known.queues)] * (self._owed.pop(topic) or 1)
+
+        for broker in brokers:
+            address = self.masters[broker]
+            if address not in self._creators:
+                self._creators[address] = self._connect(address)
+            fields = send_fields(self._settings.group, topic, broker, _NO_SUCH_QUEUE)
+            self._creators[address].ask(_Creation(fields, partial(done, broker)))
+        if not brokers:
+            done(None)

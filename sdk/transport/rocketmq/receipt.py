@@ -9,7 +9,7 @@ from ...routing.queue import Queue
 
 
 class SendStatus(StrEnum):
-    """With each of these the broker has appended the message. The last three say what is amiss."""
+    """With each the broker has appended the message. `acks="all"` accepts only the first."""
 
     SEND_OK = "SEND_OK"
     FLUSH_DISK_TIMEOUT = "FLUSH_DISK_TIMEOUT"

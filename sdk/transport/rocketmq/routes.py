@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from ...routing.queue import Queue
 from ..network.address import Address
+from .remoting import Fields
 
 #: A broker that has this topic creates any other on its first message, with this many queues.
 TEMPLATE_TOPIC = "TBW102"
@@ -76,6 +77,19 @@ def _printable(name: str) -> str:
     return name
 
 
+def send_fields(group: bytes, topic: str, broker: str, queue_id: int) -> Fields:
+    """The fields that address a send to a queue. RocketMQ names them by letter."""
+    return {
+        b"a": group,
+        b"b": topic.encode(),
+        b"c": TEMPLATE_TOPIC.encode(),
+        b"d": b"%d" % NEW_TOPIC_QUEUES,
+        b"e": b"%d" % queue_id,
+        b"h": b"0",
+        b"n": broker.encode(),
+    }
+
+
 def broker_order(name: str) -> bytes:
     """Java compares strings by their UTF-16 units."""
     return name.encode("utf-16-be")
@@ -95,6 +109,10 @@ class TopicRoute:
         if own is None and not self._exists:
             return True
         return bool(self._expected.difference(own.queue_counts if own else ()))
+
+    def brokers_to_create_on(self) -> set[str]:
+        """The running brokers that we count on to have the topic, and that do not have it yet."""
+        return self._expected.intersection(queue.broker for queue in self.queues if queue.available)
 
     def update(self, own: Route | None, template: Route | None) -> None:
         """`own` is None if no name server knows the topic."""

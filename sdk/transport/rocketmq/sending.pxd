@@ -10,6 +10,7 @@ from .entries cimport encode_properties
 cdef class Outbox:
     cdef readonly object settings, ids
     cdef readonly list events
+    cdef readonly dict request_limits
 
 
 @cython.final
@@ -26,14 +27,15 @@ cdef class _Progress:
     cdef bytes id_format
     cdef long long first_id
     cdef Py_ssize_t done
-    cdef tuple acks
+    cdef list acks
 
 
 cdef class Send(Call):
     cdef object _batch
     cdef Destination _to
     cdef _Progress _progress
-    cdef Py_ssize_t _count
+    cdef list _records
+    cdef Py_ssize_t _count, _size, _most_messages
     cdef bint _half, _delayed
 
     @cython.locals(bodies=list, properties=list, fields=dict)

@@ -2,6 +2,7 @@
 
 A batch too large for one request goes as several, one after another. What the broker has
 acknowledged is noted on the batch, so a retry sends only the rest, under the same message ids.
+A request that is refused for its size or for one of its messages is halved.
 """
 
 import re
@@ -11,6 +12,7 @@ from itertools import accumulate
 from typing import TYPE_CHECKING
 
 from storage_local.records.parsing import parse_records
+from storage_local.records.record import Record
 
 from ...routing.queue import Queue
 from ..base import Delivered, Event, Failed
@@ -19,8 +21,9 @@ from .connection import REQUEST_WEIGHT, Call, Connection
 from .entries import CODEC_FLAGS, PREPARED, MessageIds, compress, encode_properties
 from .packing import pack_batch
 from .receipt import RequestAck, SendStatus, SplitAck
+from .refusals import Refusal, classify
 from .remoting import Ask, Code, Command, Fields
-from .routes import NEW_TOPIC_QUEUES, TEMPLATE_TOPIC
+from .routes import send_fields
 from .rules import LARGEST_BODY
 from .settings import Settings
 
@@ -33,17 +36,9 @@ _STATUSES: dict[int, SendStatus] = {
     Code.SLAVE_NOT_AVAILABLE: SendStatus.SLAVE_NOT_AVAILABLE,
     Code.FLUSH_SLAVE_TIMEOUT: SendStatus.FLUSH_SLAVE_TIMEOUT,
 }
-_PASSING_FAULTS = {
-    Code.SYSTEM_ERROR,
-    Code.SYSTEM_BUSY,
-    Code.SERVICE_NOT_AVAILABLE,
-    Code.TOPIC_NOT_EXIST,
-    Code.NO_BUYER_ID,
-    Code.NOT_IN_CURRENT_UNIT,
-    Code.GO_AWAY,
-}
 # The most that a broker adds to a message as it stores it. A batch must fit 4 MiB in that form.
 _STORED_OVERHEAD = 300
+_MEMBER_OVERHEAD = 22  # what a message takes in a batch request, besides its body and properties
 _OFFSET_ID = re.compile(rb"[0-9A-Fa-f]{16,}")  # it ends in the position that a commit must name
 _HALF = b"\x02TRAN_MSG\x01"
 _DELAYS = b"\x02TIMER_DELAY_MS\x01", b"\x02DELAY\x01"
@@ -56,18 +51,8 @@ class Outbox:
         self.settings = settings
         self.events = events
         self.ids = MessageIds()
-
-    def fields(self, topic: str, queue: Queue) -> Fields:
-        """The fields that every request to this queue has. RocketMQ names them by letter."""
-        return {
-            b"a": self.settings.group,
-            b"b": topic.encode(),
-            b"c": TEMPLATE_TOPIC.encode(),
-            b"d": b"%d" % NEW_TOPIC_QUEUES,
-            b"e": b"%d" % queue.id,
-            b"h": b"0",
-            b"n": queue.broker.encode(),
-        }
+        #: By broker name, the largest batch request to send to one that has refused a larger.
+        self.request_limits: dict[str, int] = {}
 
 
 class Destination:
@@ -78,7 +63,7 @@ class Destination:
         self.queue = queue
         self.partition = partition
         self.connection = connection
-        self.fields = outbox.fields(topic, queue)
+        self.fields = send_fields(outbox.settings.group, topic, queue.broker, queue.id)
 
 
 class _Progress:
@@ -88,7 +73,7 @@ class _Progress:
         self.id_format = id_format
         self.first_id = first_id
         self.done = 0
-        self.acks: tuple[RequestAck, ...] = ()
+        self.acks: list[RequestAck] = []
 
 
 class Send(Call):
@@ -102,6 +87,9 @@ class Send(Call):
             ids = self._to.outbox.ids
             batch.note = _Progress(*ids.take(batch.record_count, time.time()))
         self._progress: _Progress = batch.note
+        self._records: list[Record] | None = None  # parsed once, when the first request leaves
+        # For the next request. It doubles after a success, so few records are encoded in vain.
+        self._most_messages = batch.record_count
 
     def request(self) -> tuple[int, Fields, bytes] | None:
         batch, settings = self._batch, self._to.outbox.settings
@@ -123,14 +111,18 @@ class Send(Call):
             return Ask.SEND, fields, bodies[0]
         fields[b"i"] = wait
         fields[b"m"] = b"true"
-        return Ask.SEND_BATCH, fields, pack_batch(bodies, properties)
+        body = pack_batch(bodies, properties)
+        self._size = len(body)
+        return Ask.SEND_BATCH, fields, body
 
     def _next_messages(self) -> tuple[list[bytes], list[bytes], int]:
         """The bodies, properties and born time of as many records as one request can hold."""
         batch, progress = self._batch, self._progress
-        data = batch.records()
-        records = parse_records(data, batch.record_count, 0, batch.base_timestamp, len(data))
-        del records[: progress.done]
+        if self._records is None:
+            data = batch.records()
+            count = batch.record_count
+            self._records = parse_records(data, count, 0, batch.base_timestamp, len(data))
+        records = self._records[progress.done : progress.done + self._most_messages]
         born_ms = records[0].timestamp_ms
         first_id = progress.first_id + progress.done
         properties = encode_properties(records, progress.id_format, first_id, born_ms)
@@ -142,8 +134,11 @@ class Send(Call):
             born_ms = int(time.time() * 1000)
             properties = encode_properties(records, progress.id_format, first_id, born_ms)
         bodies = [record.value or b"" for record in records]
-        if len(data) + len(records) * 2 * _STORED_OVERHEAD > LARGEST_BODY:
-            fitting = _count_fitting(bodies, properties)
+        limit = self._to.outbox.request_limits.get(self._to.queue.broker)
+        if limit or batch.size + len(records) * 2 * _STORED_OVERHEAD > LARGEST_BODY:
+            fitting = _count_fitting(bodies, properties, _STORED_OVERHEAD, LARGEST_BODY)
+            if limit:
+                fitting = min(fitting, _count_fitting(bodies, properties, _MEMBER_OVERHEAD, limit))
             del bodies[fitting:], properties[fitting:]
         return bodies, properties, born_ms
 
@@ -154,6 +149,9 @@ class Send(Call):
         if reply is not None:
             if (status := _STATUSES.get(reply.code)) is None:
                 return self._refused(reply)
+            if status is not SendStatus.SEND_OK and to.outbox.settings.wait_for_store:
+                # The broker has appended it, so another attempt would only add a copy.
+                return self._fail_request(f"did not confirm its flush or replica: {status}", True)
             try:
                 offset = int(reply.fields[b"queueOffset"])
                 ack.offset_ids = reply.fields[b"msgId"]
@@ -168,7 +166,8 @@ class Send(Call):
                 ack.base_offset = offset
         progress.done += self._count
         if progress.done < self._batch.record_count:
-            progress.acks += (ack,)
+            progress.acks.append(ack)
+            self._most_messages = 2 * self._count
             return to.connection.ask(self)
         whole = SplitAck(None, [*progress.acks, ack]) if progress.acks else ack
         return to.outbox.events.append(Delivered((self._batch,), whole))
@@ -177,14 +176,37 @@ class Send(Call):
         self._fail_at_broker(str(error), error.retriable, sent, error.__cause__)
 
     def _refused(self, reply: Command) -> None:
-        if reply.code == Code.NO_PERMISSION:
-            # A broker made read-only for maintenance shares this code with a wrong secret.
-            retriable = "sending message is forbidden" in reply.remark
+        refusal, what = classify(reply), f"refused the send: {reply.explain()}"
+        if refusal is Refusal.NO_SUCH_QUEUE and self._to.queue.id and not self._batch.pinned:
+            self._move_to_first_queue()
+        elif refusal not in (Refusal.TOO_LARGE, Refusal.ILLEGAL_MESSAGE):
+            retriable = refusal in (Refusal.TEMPORARY, Refusal.UNCERTAIN)
+            self._fail_at_broker(what, retriable, refusal is Refusal.UNCERTAIN)
+        elif self._count == 1:
+            self._fail_request(what, False)
         else:
-            retriable = reply.code in _PASSING_FAULTS and "AclException" not in reply.remark
-        # SYSTEM_ERROR is also what a broker says of an exception, whenever that was thrown.
-        uncertain = retriable and reply.code == Code.SYSTEM_ERROR
-        self._fail_at_broker(f"refused the send: {reply.explain()}", retriable, uncertain)
+            self._halve(refusal)
+
+    def _halve(self, refusal: Refusal) -> None:
+        to = self._to
+        self._most_messages = self._count // 2
+        if refusal is Refusal.TOO_LARGE:
+            limits, broker = to.outbox.request_limits, to.queue.broker
+            limits[broker] = min(self._size // 2, limits.get(broker, LARGEST_BODY))
+        self._ask_again()
+
+    def _move_to_first_queue(self) -> None:
+        to = self._to
+        queue, partition = Queue(0, to.queue.broker), to.partition - to.queue.id
+        self._to = Destination(to.outbox, self._batch.topic, queue, partition, to.connection)
+        self._ask_again()
+
+    def _ask_again(self) -> None:
+        self._batch.on_the_wire = self._progress.done > 0
+        self._to.connection.ask(self)
+
+    def _fail_request(self, what: str, may_be_written: bool) -> None:
+        self._fail_at_broker(what, False, may_be_written)
 
     def _fail_at_broker(
         self, what: str, retriable: bool, uncertain: bool, cause: BaseException | None = None
@@ -204,10 +226,11 @@ class Send(Call):
         self._to.outbox.events.append(event)
 
 
-def _count_fitting(bodies: list[bytes], properties: list[bytes]) -> int:
+def _count_fitting(bodies: list[bytes], properties: list[bytes], overhead: int, limit: int) -> int:
+    """How many of the first messages stay within `limit` bytes; at least one."""
     pairs = zip(bodies, properties, strict=True)
-    totals = accumulate(_STORED_OVERHEAD + len(body) + len(own) for body, own in pairs)
-    return max(1, bisect_right(list(totals), LARGEST_BODY))
+    totals = accumulate(overhead + len(body) + len(own) for body, own in pairs)
+    return max(1, bisect_right(list(totals), limit))
 
 
 def _compressed(bodies: list[bytes], flags: int, settings: Settings) -> tuple[list[bytes], int]:

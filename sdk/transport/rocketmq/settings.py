@@ -1,5 +1,7 @@
 """The options as the wire needs them. Combinations that cannot work are refused here."""
 
+from random import Random
+
 from attrs import frozen
 
 from storage_local.errors import CodecError
@@ -7,6 +9,7 @@ from storage_local.errors import CodecError
 from ...config.producer import Config
 from ...config.rocketmq import RocketMQOptions
 from ...errors import InvalidValueError, TargetError
+from ...routing.backoff import Backoff
 from .entries import CODEC_FLAGS, compress
 from .remoting import Signer
 from .rules import check_name
@@ -25,6 +28,7 @@ class Settings:
     wait_for_store: bool
     request_timeout: float
     route_refresh: float
+    backoff: Backoff
 
 
 def settings_from(config: Config) -> Settings:
@@ -49,6 +53,9 @@ def settings_from(config: Config) -> Settings:
         wait_for_store=config.acks in ("all", -1),
         request_timeout=config.request_timeout_ms / 1000,
         route_refresh=options.route_refresh_ms / 1000,
+        backoff=Backoff(
+            config.retry_backoff_ms / 1000, config.retry_backoff_max_ms / 1000, Random()
+        ),
     )
 
 

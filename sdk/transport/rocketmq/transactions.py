@@ -8,9 +8,11 @@ import json
 import logging
 import os
 import threading
-from collections import deque
+import time
+from collections import OrderedDict, deque
 from collections.abc import Callable
 from concurrent.futures import Future
+from functools import partial
 from math import inf
 from queue import SimpleQueue
 
@@ -32,25 +34,25 @@ _HEARTBEAT_INTERVAL = 5.0
 # Each holds a whole message. A question beyond these is let go, and the broker asks it again.
 _MOST_QUESTIONS = 2000
 _MOST_QUESTION_BYTES = 32 << 20
+# A broker notes a commit a few seconds after it confirms it, and may ask about it until then.
+_COMMIT_LAG = 10.0
+_MOST_COMMITS = 10_000
 _ECHOED = b"tranStateTableOffset", b"commitLogOffset", b"msgId", b"transactionId"
 
 _log = logging.getLogger("forebay")
 
 
-class _Notice(Call):
-    """A request that is simply made again later if it is lost."""
-
-    def __init__(self, code: int, fields: Fields, body: bytes = b"") -> None:
+class _Heartbeat(Call):
+    def __init__(self, body: bytes) -> None:
         super().__init__()
-        self._request = code, fields, body
+        self._body = body
 
-    def request(self) -> tuple[int, Fields, bytes] | None:
-        return self._request
+    def request(self) -> tuple[int, Fields, bytes]:
+        return Ask.HEARTBEAT, {}, self._body
 
     def answered(self, reply: Command | None) -> None:
         if reply and reply.code != Code.SUCCESS:
-            what = "a heartbeat" if self._request[0] == Ask.HEARTBEAT else "a check-back's answer"
-            log_aside(logging.WARNING, "a RocketMQ broker refused %s: %s", what, reply.explain())
+            log_aside(logging.WARNING, "a RocketMQ broker refused a heartbeat: %s", reply.explain())
 
     def failed(self, error: Broken, sent: bool) -> None:
         log_aside(logging.DEBUG, "a RocketMQ broker %s", error)
@@ -59,12 +61,14 @@ class _Notice(Call):
 class _Ending(Call):
     """Java's client sends this one-way. We wait for the reply, so that a lost commit shows."""
 
-    def __init__(self, broker: str, verb: str, fields: Fields) -> None:
+    def __init__(self, broker: str, fields: Fields) -> None:
         super().__init__()
         self.broker = broker
+        self.is_commit = fields[b"commitOrRollback"] == b"%d" % COMMIT
+        #: Names one stored half message.
+        self.half = fields.get(b"msgId", b"") + b"@" + fields.get(b"commitLogOffset", b"")
         self.outcome: Future[None] = Future()
         self.sent = False
-        self._verb = verb
         self._fields = fields
 
     def request(self) -> tuple[int, Fields, bytes]:
@@ -82,7 +86,8 @@ class _Ending(Call):
         self.fail(str(error), sent)
 
     def fail(self, what: str, uncertain: bool) -> None:
-        reason = f"the {self._verb} is unconfirmed: RocketMQ broker {self.broker} {what}"
+        verb = "commit" if self.is_commit else "rollback"
+        reason = f"the {verb} is unconfirmed: RocketMQ broker {self.broker} {what}"
         outcome = Outcome.MAY_BE_WRITTEN if uncertain else Outcome.NOT_WRITTEN
         self.outcome.set_exception(DeliveryError(reason, outcome))
 
@@ -107,7 +112,7 @@ class Endings:
             b"bname": receipt.broker.encode(),
             **_verdict(receipt.topic, self._group, commit, asked=False),
         }
-        ending = _Ending(receipt.broker, "commit" if commit else "rollback", fields)
+        ending = _Ending(receipt.broker, fields)
         with self._lock:
             if self._closed:
                 raise ProducerClosedError("the producer is closed, so the transaction stays open")
@@ -123,13 +128,58 @@ class Endings:
     def close(self) -> None:
         with self._lock:
             self._closed = True
-            left = [ending for ending in self._open if not ending.outcome.done()]
+            left = list(self._open)
         for ending in left:
-            ending.fail("had not answered when the producer closed", ending.sent)
+            if not ending.outcome.done():
+                ending.fail("had not answered when the producer closed", ending.sent)
 
     def abandon(self) -> None:
         self._lock = threading.Lock()  # one of the parent's threads may have held it
         self._closed = True
+
+
+class Commits:
+    """Sends endings, and keeps a commit from crossing with the answer to a check-back.
+
+    A broker stores a copy of the message for each commit that it gets. For the sender only.
+    """
+
+    def __init__(self) -> None:
+        self._in_flight: dict[bytes, _Ending] = {}
+        self._confirmed_at: OrderedDict[bytes, float] = OrderedDict()  # the latest few
+
+    def send(self, ending: _Ending, connection: Connection, asked_at: float = -inf) -> None:
+        """Send an ending, unless a commit makes it needless.
+
+        `asked_at` is when a check-back came. A broker that still asks long after a commit has
+        lost it, in a crash perhaps, and is answered.
+        """
+        if not ending.is_commit:
+            connection.ask(ending)
+        elif earlier := self._in_flight.get(ending.half):
+            ending.sent = True  # the earlier one stands for it
+            earlier.outcome.add_done_callback(partial(self._follow, ending))
+        elif asked_at < self._confirmed_at.get(ending.half, -inf) + _COMMIT_LAG:
+            ending.outcome.set_result(None)
+        else:
+            self._in_flight[ending.half] = ending
+            ending.outcome.add_done_callback(partial(self._note, ending.half))
+            connection.ask(ending)
+
+    def _follow(self, ending: _Ending, earlier: Future[None]) -> None:
+        if ending.outcome.done():  # the producer has closed
+            return
+        if error := earlier.exception():
+            ending.outcome.set_exception(error)
+        else:
+            ending.outcome.set_result(None)
+
+    def _note(self, half: bytes, outcome: Future[None]) -> None:
+        del self._in_flight[half]
+        if not outcome.exception():
+            self._confirmed_at[half] = time.monotonic()
+            if len(self._confirmed_at) > _MOST_COMMITS:
+                self._confirmed_at.popitem(last=False)
 
 
 class Checker:
@@ -140,6 +190,7 @@ class Checker:
         check: Check,
         group: bytes,
         directory: Directory,
+        commits: Commits,
         connect: Callable[[str], Connection],
         wake: Callable[[], None],
     ) -> None:
@@ -147,6 +198,7 @@ class Checker:
         self._check = check
         self._group = group
         self._directory = directory
+        self._commits = commits
         self._connect = connect
         self._wake = wake
         self._introduction = json.dumps(
@@ -160,6 +212,7 @@ class Checker:
         self._answers: deque[tuple[Connection, Command, Fields | None]] = deque()
         # A broker repeats a question while a slow check runs. Two commits would make two copies.
         self._pending: dict[bytes | None, int] = {}  # by message id, the question's size
+        self._asked_at: dict[bytes | None, float] = {}
         self._closed = False
         threading.Thread(target=self._work, name="forebay-check-back", daemon=True).start()
 
@@ -170,6 +223,7 @@ class Checker:
             return
         if len(pending) < _MOST_QUESTIONS and sum(pending.values()) < _MOST_QUESTION_BYTES:
             pending[message_id] = len(request.body)
+            self._asked_at[message_id] = time.monotonic()
             self._questions.put((connection, request))
 
     def step(self, now: float) -> None:
@@ -178,9 +232,13 @@ class Checker:
             self._directory.find_brokers(then=self._introduce)
         while self._answers:
             connection, request, answer = self._answers.popleft()
-            self._pending.pop(request.fields.get(b"msgId"), None)
+            message_id = request.fields.get(b"msgId")
+            del self._pending[message_id]
+            asked_at = self._asked_at.pop(message_id)
             if answer:
-                connection.ask(_Notice(Ask.END_TRANSACTION, answer))
+                ending = _Ending(str(connection.address), answer)
+                ending.outcome.add_done_callback(_log_failed_answer)
+                self._commits.send(ending, connection, asked_at)
 
     def close(self) -> None:
         self._closed = True
@@ -188,7 +246,7 @@ class Checker:
 
     def _introduce(self) -> None:
         for broker in self._directory.masters:
-            self._connect(broker).ask(_Notice(Ask.HEARTBEAT, {}, self._introduction))
+            self._connect(broker).ask(_Heartbeat(self._introduction))
 
     def _work(self) -> None:
         while (question := self._questions.get()) and not self._closed:
@@ -211,6 +269,11 @@ class Checker:
             raise TypeError(f"check_transaction must return True, False or None, not {kind}")
         echoed = {name: request.fields[name] for name in _ECHOED if request.fields.get(name)}
         return {**echoed, **_verdict(message.topic, self._group, commit, asked=True)}
+
+
+def _log_failed_answer(outcome: Future[None]) -> None:
+    if error := outcome.exception():
+        log_aside(logging.WARNING, "in answer to a check-back, %s", error)
 
 
 def _verdict(topic: str, group: bytes, commit: bool, *, asked: bool) -> Fields:

@@ -17,7 +17,7 @@ from .directory import Directory
 from .receipt import HalfReceipt
 from .sending import Destination, Outbox, Send
 from .settings import settings_from
-from .transactions import Checker, Endings
+from .transactions import Checker, Commits, Endings
 
 
 class RocketMQTransport(Transport):
@@ -41,10 +41,16 @@ class RocketMQTransport(Transport):
         self._brokers: dict[Address, Connection] = {}
         self._outbox = Outbox(settings, self._events)
         self._endings = Endings(settings.group, poller.wake)
+        self._commits = Commits()
         self._checker = None
         if check := config.check_transaction:
             self._checker = Checker(
-                check, settings.group, self._directory, self._connection_to, poller.wake
+                check,
+                settings.group,
+                self._directory,
+                self._commits,
+                self._connection_to,
+                poller.wake,
             )
 
     def request_route(self, topic: str) -> None:
@@ -60,14 +66,13 @@ class RocketMQTransport(Transport):
 
     def poll(self, timeout: float | None) -> Sequence[Event]:
         now = time.monotonic()
-        self._directory.refresh(now)
-        deadline = min(self._directory.next_refresh, inf if timeout is None else now + timeout)
+        deadline = min(self._directory.step(now), inf if timeout is None else now + timeout)
         if self._checker:
             self._checker.step(now)
             deadline = min(deadline, self._checker.next_heartbeat)
         while self._endings.unsent:
             ending = self._endings.unsent.popleft()
-            self._connection_to(ending.broker).ask(ending)
+            self._commits.send(ending, self._connection_to(ending.broker))
 
         for connection in self._connections():
             connection.send(now)
@@ -123,7 +128,7 @@ class RocketMQTransport(Transport):
         return self._brokers[address]
 
     def _connections(self) -> list[Connection]:
-        return [*self._directory.servers, *self._brokers.values()]
+        return [*self._directory.connections, *self._brokers.values()]
 
     def _close_descriptors(self) -> None:
         self._poller.close()  # first, or a forked child would unregister its parent's sockets
