@@ -3,6 +3,7 @@
 No library is imported for this: one that the program has not loaded has no workers.
 """
 
+import os
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +15,7 @@ class WorkerExit:
     def __init__(self, call: Callable[[], None]) -> None:
         self._call = call
         self._finalizer: Any = None
-        self._follows_forks = False
+        self._follows_forks = self._follows_uwsgi = False
 
     def attach(self) -> None:
         """See that `call` runs at the end of this process, if it is a worker or becomes one."""
@@ -25,6 +26,9 @@ class WorkerExit:
                 # A fork server's child imports the program first, and only then becomes a worker.
                 util.register_after_fork(self, WorkerExit._attach_to_multiprocessing)
         self.attach_to_celery()
+        if (uwsgi := sys.modules.get("uwsgi")) is not None and not self._follows_uwsgi:
+            self._follows_uwsgi = True
+            _follow_forks_of(uwsgi)
 
     def attach_to_celery(self) -> None:
         """Its pool skips even the finalizers of `multiprocessing`."""
@@ -42,6 +46,24 @@ class WorkerExit:
 
         if _is_worker() and not (self._finalizer and self._finalizer.still_active()):
             self._finalizer = Finalize(None, self._call, exitpriority=_AFTER_OTHER_FINALIZERS)
+
+
+def _follow_forks_of(uwsgi: Any) -> None:
+    """It forks without telling Python, so a worker would count on its master's threads."""
+    known_pids = {os.getpid()}
+    earlier_hook = getattr(uwsgi, "post_fork_hook", None)
+
+    def after_fork() -> None:
+        if os.getpid() not in known_pids:
+            tell_python()
+        if earlier_hook is not None:
+            earlier_hook()
+
+    import ctypes
+
+    tell_python = ctypes.PYFUNCTYPE(None)(("PyOS_AfterFork_Child", ctypes.pythonapi))
+    os.register_at_fork(after_in_child=lambda: known_pids.add(os.getpid()))
+    uwsgi.post_fork_hook = after_fork
 
 
 def _is_worker() -> bool:

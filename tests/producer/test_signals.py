@@ -116,11 +116,12 @@ def test_a_thread_that_keeps_sending_is_stopped_and_sees_no_error(prelude, tmp_p
             file.truncate(8)
             sent = memoryview(mmap.mmap(file.fileno(), 8)).cast("q")
         def make():
-            producer = Producer(path, journal=False)
-            ready()
+            producer = Producer(path, journal=False, linger_ms=60_000)
             while True:
                 producer.send("t", b"%d" % sent[0])
                 sent[0] += 1
+                if sent[0] == 1000:
+                    ready()
         {maker}
     """
     assert terminate(prelude, program, tmp_path / "log") == ""

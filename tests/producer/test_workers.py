@@ -90,6 +90,25 @@ def test_a_process_of_billiard_drains_when_it_ends(fake, tmp_path):
     assert fake.values("t") == [b"x"]
 
 
+def test_a_worker_that_uwsgi_forks_in_c_starts_afresh(fake, tmp_path):
+    program = """
+        import ctypes, os, sys, time, types
+        uwsgi = sys.modules["uwsgi"] = types.SimpleNamespace()
+        uwsgi.post_fork_hook = lambda: producer.send("t", b"the program's hook")
+        from sdk import Producer
+        producer = Producer(sys.argv[1])
+        sys.setswitchinterval(60)  # no thread is to be asking for the GIL at the fork
+        time.sleep(0.2)
+        if ctypes.PyDLL(None).fork():
+            assert os.wait()[1] == 0
+        else:
+            uwsgi.post_fork_hook()
+            producer.send("t", b"a request")
+    """
+    assert run_file(tmp_path, program, fake.target) == ""
+    assert fake.values("t") == [b"the program's hook", b"a request"]
+
+
 CELERY = """
     import functools, os, pathlib
     from celery import Celery, signals
