@@ -15,7 +15,15 @@ from tests.support.programs import ROOT
 PYPROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 EXTRAS = PYPROJECT["project"]["optional-dependencies"].values()
 REQUIRED = PYPROJECT["project"]["dependencies"] + [each for extra in EXTRAS for each in extra]
-TOOLS = ["hypothesis", "kafka-python", "pytest", "pytest-timeout", "python-snappy", "trio"]
+TOOLS = [
+    "confluent-kafka",
+    "hypothesis",
+    "kafka-python",
+    "pytest",
+    "pytest-timeout",
+    "python-snappy",
+    "trio",
+]
 TESTS_OF = {
     "anyio": "tests/aio",
     "attrs": "tests/config",
