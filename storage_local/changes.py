@@ -9,17 +9,26 @@ import os
 import struct
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from typing import NamedTuple
 
 from .errors import disk_error
 from .fs import FileSystem
 
 TOKEN_AT, TOKEN_END = 16, 24
-UNWATCHED = bytes(TOKEN_END - TOKEN_AT)
 
+_KEPT = 4  # a token's first bytes stay, and tell this ring from one in an emptied or new file
 _HEAD = struct.Struct(">QQ")  # bytes ever added to the ring; twice, so that a torn read shows
 _RING_AT = TOKEN_END + _HEAD.size
 _RING_SIZE = 256 << 10
 _REACH = _RING_SIZE // 2  # a writer may be filling the other half
+
+
+class _Place(NamedTuple):
+    ring: bytes
+    position: int
+
+    def reaches(self, later: "_Place") -> bool:
+        return self.ring == later.ring and 0 <= later.position - self.position <= _REACH
 
 
 def add_names(fs: FileSystem, fd: int, names: Iterable[str]) -> None:
@@ -45,7 +54,7 @@ class Watch:
         self._fs = fs
         self._path = lock_path
         self._all_names = all_names
-        self._seen: int | None = None
+        self._seen: _Place | None = None
         self._known: set[str] = set()  # so that a deletion is reported after an overflow too
         #: What to report again, because a writer may still be at it. None stands for all topics.
         self._unsettled: set[str] | None = None
@@ -62,8 +71,11 @@ class Watch:
         Files that something else writes, such as a broker, are not watched. Raises StoreError.
         """
         try:
-            head = self._head()
-            if head == self._seen and self._unsettled is not None and not self._unsettled:
+            if (head := self._head()) is None:
+                self._seen = None
+                self._renew_token()  # which starts a ring
+                head = self._head()
+            if head is not None and head == self._seen and self._unsettled == set():
                 return []
             names = self._names_up_to(head)
             # In this order: a writer that comes after the new token adds its topics again.
@@ -77,29 +89,30 @@ class Watch:
                 self._known |= names
         except OSError as error:
             raise disk_error(error) from error
-        self._seen, self._unsettled = head or 0, set() if is_settled else unsettled
+        self._seen, self._unsettled = head, set() if is_settled else unsettled
         return sorted(report)
 
-    def _head(self) -> int | None:
-        """None if the ring cannot be trusted, as when the lock file has been replaced."""
+    def _head(self) -> _Place | None:
+        """None if the ring cannot be trusted."""
         size = _RING_AT - TOKEN_AT
         try:
             data = self._fs.read(self._path, TOKEN_AT, size, True).ljust(size, b"\0")
         except FileNotFoundError:
             return None
-        head, copy = _HEAD.unpack_from(data, len(UNWATCHED))
-        return head if head == copy and not data.startswith(UNWATCHED) else None
+        head, copy = _HEAD.unpack_from(data, TOKEN_END - TOKEN_AT)
+        return _Place(data[:_KEPT], head) if head == copy and any(data[:_KEPT]) else None
 
-    def _names_up_to(self, head: int | None) -> set[str] | None:
+    def _names_up_to(self, head: _Place | None) -> set[str] | None:
+        """None if any topic may have changed."""
         seen = self._seen
-        if head is None or seen is None or not 0 <= head - seen <= _REACH:
+        if not (seen and head and seen.reaches(head)):
             return None
-        at, size = seen % _RING_SIZE, head - seen
+        at, size = seen.position % _RING_SIZE, head.position - seen.position
         data = self._fs.read(self._path, _RING_AT + at, min(size, _RING_SIZE - at), True)
         if at + size > _RING_SIZE:
             data += self._fs.read(self._path, _RING_AT, at + size - _RING_SIZE, True)
         later = self._head()
-        if len(data) < size or later is None or not head <= later <= seen + _REACH:
+        if len(data) < size or not (later and seen.reaches(later)):
             return None
         return set(data.decode("ascii", "replace").split())
 
@@ -109,7 +122,10 @@ class Watch:
         try:
             fd = fs.open_lock(self._path)
             try:
-                fs.write_lock(fd, TOKEN_AT, os.urandom(len(UNWATCHED)))
+                token = os.urandom(TOKEN_END - TOKEN_AT)
+                if any(ring := fs.read_lock(fd, TOKEN_AT, _KEPT)):
+                    token = ring + token[_KEPT:]
+                fs.write_lock(fd, TOKEN_AT, token)
                 if is_free := fs.try_lock(fd):
                     fs.unlock(fd)
             finally:

@@ -8,7 +8,7 @@ import os
 import struct
 from collections.abc import Sequence
 
-from .records.header import HEADER_SIZE, LENGTH_END
+from .records.header import HEADER_SIZE, LENGTH_END, Bytes
 
 #: A batch's size, last offset and largest timestamp.
 Summary = tuple[int, int, int]
@@ -79,6 +79,14 @@ def try_lock(fd: int) -> bool:
 def read_lock(fd: int, position: int, size: int) -> bytes:
     """Read from the lock file, whose first page every writer keeps in the cache."""
     return os.pread(fd, size, position)
+
+
+def write_cached(fd: int, position: int, data: Bytes) -> None:
+    """Write a little to the page cache, as a store to a mapping would."""
+    rest = memoryview(data)
+    while rest:
+        written = os.pwrite(fd, rest, position)
+        position, rest = position + written, rest[written:]
 
 
 def unlock(fd: int) -> None:

@@ -11,7 +11,7 @@ from posix.fcntl cimport open as open_file
 from posix.stat cimport stat, struct_stat
 from posix.types cimport off_t
 from posix.uio cimport iovec, preadv
-from posix.unistd cimport close, pread
+from posix.unistd cimport close, pread, pwrite
 
 from .file_writer cimport O_NOFOLLOW, encode_path
 
@@ -144,6 +144,21 @@ def read_lock(int fd, off_t position, Py_ssize_t size):
     if found < 0:
         PyErr_SetFromErrno(OSError)
     return data if found == size else data[:found]
+
+
+def write_cached(int fd, off_t position, data):
+    cdef Py_buffer view
+    cdef ssize_t written, done = 0
+    PyObject_GetBuffer(data, &view, PyBUF_SIMPLE)
+    try:
+        while done < view.len:
+            written = pwrite(fd, <char *>view.buf + done, view.len - done, position + done)
+            if written >= 0:
+                done += written
+            elif errno != EINTR:
+                PyErr_SetFromErrno(OSError)
+    finally:
+        PyBuffer_Release(&view)
 
 
 def unlock(int fd):

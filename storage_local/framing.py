@@ -24,6 +24,7 @@ from .segment import Framing
 # range shows any change to one byte of a -1.
 EPOCHS = range(-1, 0xFFFFFF)
 _OUTSIDE_CRC = struct.Struct(">qiib")  # base offset, length, leader epoch, magic
+_IDENTITY = struct.Struct(">q9xI")  # base offset, CRC
 _MOST_OFFSETS = 2**31 - 1
 
 
@@ -65,6 +66,11 @@ def check_new_batch(batch: Bytes) -> bytearray:
     with suppress(CodecError):  # storing needs no codec
         decode_batch(copy, control=True)
     return copy
+
+
+def opens_batch(data: bytes, base_offset: int, crc: int) -> bool:
+    """Whether `data` starts with the header of that very batch."""
+    return len(data) >= HEADER_SIZE and _IDENTITY.unpack_from(data) == (base_offset, crc)
 
 
 def mended(data: bytes, offset: int) -> bytearray | None:

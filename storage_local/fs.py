@@ -17,6 +17,7 @@ from .file_writer import SYNCING, Failure, FileWriter
 from .records.header import Bytes
 
 DRAFT = "forebay.draft"  # the directory may also hold files that are not ours
+_FINE_TICK_MS, _COARSE_TICK_MS = 100, 3000
 
 
 class FileSystem(FileWriter):
@@ -121,6 +122,11 @@ class FileSystem(FileWriter):
             for name in self.names(path):
                 self.remove_tree(os.path.join(path, name))
         self.remove(path)
+
+
+def has_settled(modified_ms: int, now_ms: int) -> bool:
+    """Whether the next change is sure to show in a modification time, whose clock has ticks."""
+    return now_ms - modified_ms > (_FINE_TICK_MS if modified_ms % 1000 else _COARSE_TICK_MS)
 
 
 def write_error(path: str, failure: Failure) -> DiskError:

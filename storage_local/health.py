@@ -51,7 +51,9 @@ def _check(store: "Store") -> Report:
     topics = store._topics_but(damaged)
     report.findings += [finding for _, _, finding in _hidden_partitions(store, topics)]
     store._live_layout.verify(topics, report)
-    report.findings += [finding for _, _, finding in _short_logs(store, topics)]
+    for topic, partition, end, reached in _short_logs(store, topics):
+        problem = loss_problem(f"{topic.name}-{partition}", end, reached)
+        report.findings.append(Finding(store._site.root, 0, problem))
     report.findings += noted_losses(store._site)
     report.findings += check_notes(store)
     with suppress(DamageError):  # which is among the findings already
@@ -69,21 +71,22 @@ def _hidden_partitions(store: "Store", topics: list[Topic]) -> Iterator[tuple[To
             yield topic, last + 1, Finding(store._catalog.path(topic.name), 0, problem)
 
 
-def _short_logs(store: "Store", topics: list[Topic]) -> Iterator[tuple[Topic, int, Finding]]:
-    """The partitions that have lost their end, where no writer has come since."""
+def _short_logs(store: "Store", topics: list[Topic]) -> Iterator[tuple[Topic, int, int, int]]:
+    """Each partition whose log stops short of where it has been, with those two offsets."""
+    ends = store._new_ends()
     for topic in topics:
         for partition in range(topic.num_partitions if topic.id else 0):
             # In this order, since a live writer's log can only have grown meanwhile.
-            if reached := store._ends.reached(topic, partition):
+            if reached := ends.reached(topic, partition):
                 with suppress(DamageError):  # which is among the findings already
                     if (end := store._layout.end_offset(topic, partition)) < reached:
-                        problem = loss_problem(f"{topic.name}-{partition}", end, reached)
-                        yield topic, partition, Finding(store._site.root, 0, problem)
+                        yield topic, partition, end, reached
 
 
 def _acknowledge_losses(store: "Store") -> list[Finding]:
-    for topic, partition, _ in _short_logs(store, store.topics()):
-        store._ends.least(topic, partition).offset = store._ends.reached(topic, partition)
+    for topic, partition, _, reached in _short_logs(store, store.topics()):
+        end = store._ends.least(topic, partition)
+        end.offset = max(end.offset, reached)
         store._checked_end(topic, partition)
     losses = list(noted_losses(store._site))
     for loss in losses:

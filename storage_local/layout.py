@@ -30,6 +30,8 @@ class Cursor(ABC):
 
     #: The next offset wanted. The first batch may begin before it.
     offset: int
+    #: Told of lost records that the cursor passes: their first offset, and the one after them.
+    _on_loss: Callable[[int, int], None] | None = None
 
     @abstractmethod
     def poll(self) -> list[StoredBatch]:
@@ -93,6 +95,14 @@ class Layout(ABC):
     def discover(self) -> dict[str, int]:
         """Partition counts by topic as the files show them, for topics with no settings file."""
         return {}
+
+    def discover_one(self, name: str) -> int:
+        """`discover` for one name, in a time that does not grow with the topics. 0 for none."""
+        return 0
+
+    @abstractmethod
+    def has_batch(self, path: str, position: int, base_offset: int, crc: int) -> bool:
+        """Whether a batch's header is still where a cursor found it."""
 
     @abstractmethod
     def cursor(self, topic: Topic, partition: int, offset: int, tags: Tags = None) -> Cursor:

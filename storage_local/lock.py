@@ -6,6 +6,7 @@ The second half changes when more than appends happened, and everything cached m
 The rest of the file is described in changes.py.
 """
 
+import errno
 import os
 import threading
 from collections.abc import Callable, Iterable
@@ -61,8 +62,7 @@ class WriterLock:
     def announce_change(self) -> None:
         """Call with the lock held, before doing anything other than appending."""
         stamp = self._name + os.urandom(_HALF)
-        self._fs.write_lock(self._fd, 0, stamp)
-        self._stamp, self._found = stamp, None
+        self._stamp, self._found = self._write_stamp(stamp), None
 
     def is_watched(self) -> bool:
         return self._noted is not None
@@ -70,8 +70,11 @@ class WriterLock:
     def announce_topics(self, names: Iterable[str]) -> None:
         """Tell any watchers. Call with the lock held, before changing these topics."""
         if self._noted is not None and (fresh := set(names) - self._noted):
-            add_names(self._fs, self._fd, fresh)
-            self._noted |= fresh
+            try:
+                add_names(self._fs, self._fd, fresh)
+                self._noted |= fresh
+            except OSError as error:
+                self._empty_file(error)
 
     def start_afresh(self) -> None:
         """Trust nothing at the next turn: the directory itself may have been replaced."""
@@ -103,13 +106,37 @@ class WriterLock:
         stamp = self._name + found[_HALF:TOKEN_AT].ljust(_HALF, b"\0")
         token = found[TOKEN_AT:]
         if found[:TOKEN_AT] != self._stamp:
-            self._fs.write_lock(self._fd, 0, stamp)
+            if not any(found[:TOKEN_AT]):  # it was emptied, so any history may lie behind it
+                stamp = self._name + os.urandom(_HALF)
+            if self._write_stamp(stamp) is None:
+                self._on_change(False)
+                return
             self._on_change(stamp == self._stamp)
             self._stamp = stamp
         if token != self._token:
             self._token = token
             self._noted = set() if any(token) else None
         self._found = stamp + token
+
+    def _write_stamp(self, stamp: bytes) -> bytes | None:
+        """Returns the stamp, or None if the file had to be emptied instead."""
+        try:
+            self._fs.write_lock(self._fd, 0, stamp)
+        except OSError as error:
+            self._empty_file(error)
+            return None
+        return stamp
+
+    def _empty_file(self, error: OSError) -> None:
+        """A full disk that copies on write refuses every write, yet must be able to delete.
+
+        An empty lock file needs no room, and tells writers and watchers that anything may have
+        changed.
+        """
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise error
+        os.ftruncate(self._fd, 0)
+        self._stamp = self._token = self._found = self._noted = None
 
     def _close_file(self) -> None:
         self._stamp = self._token = self._found = None

@@ -12,10 +12,11 @@ from .directory import DEFAULT_LAYOUT, layout_class, read_marker
 from .ends import saved_end
 from .errors import InvalidArgumentError, StoreError, UnknownTopicError, disk_error
 from .journal import recovery
-from .layout import Cursor, Layout, Site, StoredBatch
+from .layout import Layout, Site, StoredBatch
 from .records.record import Record
 from .records.tags import parse_tags
 from .topics import INT64_MAX, MAX_PARTITIONS, Catalog, Topic, check_number, check_topic_name
+from .tracking import Follower, TrackingCursor
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -97,7 +98,12 @@ class StoreReader:
             check_number("offset", offset, 0)
             with suppress(UnknownTopicError):  # raised below, unless we are to wait for it
                 offset = max(offset, replay_offset(self, topic, partition, since_ms))
-        batches = self._batches(topic, partition, offset, follow, tags)
+        if follow:
+            runs = self._follow(self._follower(topic, partition, offset, tags))
+            return chain.from_iterable(batch._tagged(wanted, start) for batch, start in runs)
+        batches = chain.from_iterable(
+            iter(self.cursor(topic, partition, offset, tags=tags).poll, [])
+        )
         # No interpreted step for each batch, since batches may be tiny.
         return chain.from_iterable(
             map(StoredBatch._tagged, batches, repeat(wanted), repeat(offset))
@@ -107,12 +113,15 @@ class StoreReader:
         self, topic: str, partition: int, offset: int = 0, *, follow: bool = False
     ) -> Iterator[StoredBatch]:
         """Like `read`, but whole batches as stored. The first may begin before `offset`."""
-        return self._batches(topic, partition, offset, follow, None)
+        if follow:
+            runs = self._follow(self._follower(topic, partition, offset, None))
+            return (batch for batch, _ in runs)
+        return chain.from_iterable(iter(self.cursor(topic, partition, offset).poll, []))
 
     @typed_errors
     def cursor(
         self, topic: str, partition: int, offset: int = 0, *, tags: str | None = None
-    ) -> Cursor:
+    ) -> TrackingCursor:
         """A place to `poll()` for batches without waiting, for a reader of many partitions.
 
         It may pass over batches in which no record passes the filter `tags`.
@@ -121,7 +130,7 @@ class StoreReader:
         if not self._knows_of_journals:
             self._mention_journals()
         found = self._topic_with(topic, partition)
-        return self._live_layout.cursor(found, partition, offset, parse_tags(tags))
+        return TrackingCursor(self._live_layout, found, partition, offset, parse_tags(tags))
 
     def find_by_key(
         self,
@@ -196,28 +205,21 @@ class StoreReader:
         except OSError as error:
             raise disk_error(error) from error
 
-    def _batches(
-        self, topic: str, partition: int, offset: int, follow: bool, tags: str | None
-    ) -> Iterator[StoredBatch]:
-        try:
-            cursor = self.cursor(topic, partition, offset, tags=tags)
-        except UnknownTopicError:
-            if not follow:
-                raise
-            cursor = None
-        if cursor and not follow:
-            return chain.from_iterable(iter(cursor.poll, []))
-        return self._follow(cursor, topic, partition, offset, tags)
+    def _follower(self, topic: str, partition: int, offset: int, tags: str | None) -> Follower:
+        return Follower(lambda start: self.cursor(topic, partition, start, tags=tags), offset)
 
-    def _follow(
-        self, cursor: Cursor | None, topic: str, partition: int, offset: int, tags: str | None
-    ) -> Iterator[StoredBatch]:
+    def _follow(self, follower: Follower) -> Iterator[tuple[StoredBatch, int]]:
+        """Each batch, with the offset from which its records are wanted."""
         pause = _SHORTEST_PAUSE
         while not self._closed:
-            if cursor is None and (found := self._find(topic)) and partition < found.num_partitions:
-                cursor = self._live_layout.cursor(found, partition, offset, parse_tags(tags))
-            if cursor and (batches := cursor.poll()):
-                yield from batches
+            try:
+                batches = follower.poll()
+            except StoreError:
+                if self._closed:  # by another thread, just now
+                    return
+                raise
+            if batches:
+                yield from zip(batches, repeat(follower.polled_from))
                 pause = _SHORTEST_PAUSE
             else:
                 time.sleep(pause)
@@ -232,7 +234,7 @@ class StoreReader:
     def _find(self, name: str, counts: dict[str, int] | None = None) -> Topic | None:
         if topic := self._catalog.load(name):
             return topic
-        count = (self._live_layout.discover() if counts is None else counts).get(name)
+        count = self._live_layout.discover_one(name) if counts is None else counts.get(name)
         if not count or self._catalog.is_in_transit(name):
             return None
         # A writer may have made both the file and the directories since we looked for the file.

@@ -78,6 +78,10 @@ def _split_target(target: str, layout: str | None) -> tuple[str, str | None]:
     return target, layout
 
 
+def _has_limit(topic: Topic) -> bool:
+    return topic.retention_ms >= 0 or topic.retention_bytes >= 0
+
+
 class Store(StoreWriter):
     """An append-only log of record batches. Threads may share it, and it survives a fork."""
 
@@ -138,7 +142,7 @@ class Store(StoreWriter):
         """Create a topic unless it exists, in which case it keeps its own settings."""
         wanted = new_topic(name, num_partitions=num_partitions, **settings)
         with self._locked():
-            return self._find(name) or self._save(wanted, None)
+            return self._remember(self._find(name) or self._save(wanted, None))
 
     def configure_topic(self, name: str, **settings: int | None) -> Topic:
         """Change some of a topic's settings, for every process."""
@@ -171,11 +175,12 @@ class Store(StoreWriter):
 
     def apply_retention(self, *, now_ms: int | None = None) -> int:
         """Delete the segments that topics' limits no longer cover, and return how many."""
-        if all(topic.retention_ms == topic.retention_bytes == -1 for topic in self.topics()):
+        limited = [topic.name for topic in self._configured_topics(None) if _has_limit(topic)]
+        if not limited:
             return 0
         with self._locked():
             now_ms = time.time_ns() // 1_000_000 if now_ms is None else now_ms
-            return self._retain(self.topics(), now_ms)
+            return self._retain(self._configured_topics(limited), now_ms)
 
     @typed_errors
     def verify(self) -> Report:
@@ -193,6 +198,13 @@ class Store(StoreWriter):
         from .health import repair
 
         return repair(self)
+
+    @typed_errors
+    def _configured_topics(self, names: list[str] | None) -> list[Topic]:
+        """Those that have a settings file, among these or among all."""
+        self._check_open()
+        found = map(self._catalog.load, self._catalog.names() if names is None else names)
+        return [topic for topic in found if topic]
 
     def _retain(self, topics: Sequence[Topic], now_ms: int) -> int:
         """Apply the limits of these topics, which need not be their stored ones."""

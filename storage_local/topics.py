@@ -3,13 +3,14 @@
 import json
 import os
 import re
+import time
 from contextlib import suppress
 from typing import Any
 
 import attrs
 
 from .errors import DamageError, InvalidArgumentError
-from .fs import FileSystem
+from .fs import FileSystem, has_settled
 
 MAX_PARTITIONS = 100_000  # so that the longest name, a dash and a number fit in a file name
 INT64_MAX = 2**63 - 1
@@ -94,10 +95,36 @@ class Catalog:
         self._fs = fs
         self._root = root
         self.directory = os.path.join(root, "topics")
+        self._delay_names: tuple[int | None, list[str]] = None, []
 
     def names(self, suffix: str = ".json") -> list[str]:
         files = (name for name in self._fs.names(self.directory) if name.endswith(suffix))
         return sorted(filter(is_topic_name, (name.removesuffix(suffix) for name in files)))
+
+    def delay_names(self) -> list[str]:
+        """The names of the %DELAY% topics. It lists the directory only if that has changed."""
+        now_ms = time.time_ns() // 1_000_000
+        try:
+            modified = self._fs.modified_ms(self.directory)
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+        listed_at, names = self._delay_names
+        if listed_at != modified:
+            files = (n for n in self._fs.names(self.directory) if n.startswith(DELAY_PREFIX))
+            stems = (name.removesuffix(".json") for name in files if name.endswith(".json"))
+            names = sorted(filter(is_topic_name, stems))
+            self._delay_names = modified if has_settled(modified, now_ms) else None, names
+        return names
+
+    def has_replaced(self, topic: Topic) -> bool:
+        """Whether a topic has been deleted, and perhaps made again. Cheaper than `load`."""
+        try:
+            if f'"{topic.id}"'.encode() in self._fs.read(self.path(topic.name), 0, 512, True):
+                return False
+        except (FileNotFoundError, NotADirectoryError):
+            return True
+        now = self.load(topic.name)
+        return now is None or (now.id != topic.id and not now.imported)  # a repair resets the id
 
     def path(self, name: str, suffix: str = ".json") -> str:
         return os.path.join(self.directory, name + suffix)

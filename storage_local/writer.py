@@ -8,7 +8,7 @@ import errno
 import os
 import struct
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 
 import attrs
@@ -29,7 +29,7 @@ from .layout import Buffers, Site
 from .lock import LOCK_FILE, WriterLock
 from .reader import StoreReader, typed_errors
 from .records.header import Bytes, read_header
-from .topics import MAX_PARTITIONS, Topic, check_number, check_topic_name, new_id, new_topic
+from .topics import MAX_PARTITIONS, Topic, check_number, check_topic_name, new_id, with_settings
 
 Entry = tuple[str, int, Buffers]
 
@@ -42,6 +42,8 @@ class StoreWriter(StoreReader):
     def __init__(self, root: str, fs: FileSystem, fsync: bool, layout: str | None) -> None:
         self._stopped_by: SyncError | None = None
         self._synced_topics: set[Topic] = set()
+        self._options: dict[str, int] | None = None  # a producer's
+        self._last_seen: dict[str, Topic] = {}
         site = Site(root, fs, fsync, self._first_held, self._note_failure)
         super().__init__(site, layout)
         self._start_writing_afresh()
@@ -174,13 +176,35 @@ class StoreWriter(StoreReader):
                 with suppress(StoreError), self._locked():
                     self._ends.save_all(self._catalog.load)
 
-    def _highest_position(self, topic: Topic, partition: int) -> int:
-        """The furthest that a forwarder, a named reader or a delay lane has saved its place."""
-        from . import forwarding
-        from .messaging import upkeep
+    def _new_ends(self) -> Ends:
+        """With the places that forwarders, named readers and delay lanes have saved."""
+        readers = None
 
-        forwarded = forwarding.saved_offset(self, topic.name, partition)
-        return max(forwarded, upkeep.saved_offset(self, topic, partition))
+        def highest_position(topic: Topic, partition: int) -> int:
+            from . import forwarding
+            from .messaging.upkeep import SavedPositions
+
+            nonlocal readers
+            readers = readers or SavedPositions(self)
+            forwarded = forwarding.saved_offset(self, topic.name, partition)
+            return max(forwarded, readers.highest(topic, partition))
+
+        return Ends(self._site, highest_position)
+
+    def _revive_topics(self, options: Mapping[str, int]) -> None:
+        """Have an append bring back a deleted topic as it was last seen, but with these options."""
+        self._options = dict(options)
+
+    def _remember(self, topic: Topic) -> Topic:
+        if self._options is not None:
+            self._last_seen[topic.name] = topic
+        return topic
+
+    def _topic_to_create(self, name: str, least_partitions: int) -> Topic:
+        last = self._last_seen.get(name) or Topic(name)
+        topic = with_settings(last, {} if name.startswith("%") else dict(self._options or {}))
+        count = max(topic.num_partitions, last.num_partitions, least_partitions)
+        return attrs.evolve(topic, num_partitions=count, id="", imported=False)
 
     def _first_held(self, topic: str, partition: int) -> int | None:
         """Asked under the lock, and only when retention is about to delete something."""
@@ -203,7 +227,8 @@ class StoreWriter(StoreReader):
                 if not batches:
                     raise InvalidArgumentError("an entry needs at least one batch")
                 if topic is None or not 0 <= partition < topic.num_partitions:
-                    topic = self._topics[name] = self._topic_for_append(name, partition)
+                    topic = self._remember(self._topic_for_append(name, partition))
+                    self._topics[name] = topic
                 end = ends.known.get((name, partition))
                 if end is None or end.turn != ends.turn:
                     end = self._checked_end(topic, partition)
@@ -243,7 +268,7 @@ class StoreWriter(StoreReader):
         check_number("partition", partition, 0, MAX_PARTITIONS - 1)
         old = self._find(name)
         if old is None:
-            return self._save(new_topic(name, num_partitions=partition + 1), None)
+            return self._save(self._topic_to_create(name, partition + 1), None)
         if partition >= old.num_partitions or not old.id:
             count = max(old.num_partitions, partition + 1)
             return self._save(attrs.evolve(old, num_partitions=count), old)
@@ -269,7 +294,7 @@ class StoreWriter(StoreReader):
             self._catalog.end_creation(topic.name)
         if self._site.fsync:
             self._catalog.sync()
-        return topic
+        return self._remember(topic)
 
     def _finish_deletion(self, name: str) -> None:
         self._layout.delete_topic(name)
@@ -311,7 +336,7 @@ class StoreWriter(StoreReader):
     def _start_writing_afresh(self) -> None:
         self._lock = WriterLock(self._site.fs, self._site.root, self._others_wrote)
         self._topics: dict[str, Topic] = {}  # those appended to; guarded by the lock
-        self._ends = Ends(self._site, self._highest_position)
+        self._ends = self._new_ends()
 
 
 def _after_fork_in_child() -> None:

@@ -12,10 +12,11 @@ from itertools import chain
 import click
 from attrs import frozen
 
-from storage_local import Cursor, Record, Store, UnknownTopicError
+from storage_local import Record, Store, UnknownTopicError
 from storage_local.messaging.parking import DIRECTORY as DELAYED
 from storage_local.reader import replay_offset
 from storage_local.records.tags import parse_tags
+from storage_local.tracking import Follower
 
 from .flag_types import DURATIONS, FILTER, TIME
 from .formats import output_format, raw_values
@@ -111,23 +112,29 @@ class _Source:
         """One partition after another."""
         wanted = parse_tags(self.tags)
         for partition in self._partitions():
-            cursor, start = self._open(partition)
+            start = self._start(partition)
+            cursor = self.store.cursor(self.topic, partition, start, tags=self.tags)
             for batch in chain.from_iterable(iter(cursor.poll, [])):
                 yield partition, batch._tagged(wanted, start)
 
     def follow(self) -> Runs:
         """The partitions in turn, so that a busy one holds up no other. New ones join in."""
         wanted = parse_tags(self.tags)
-        places: dict[int, tuple[Cursor, int]] = {}
+        followers: dict[int, Follower] = {}
+        for partition in self._partitions():
+            self.store.start_offset(self.topic, partition)  # refuses one that is not there
         while True:
             idle = True
-            for partition in self._partitions():
-                if partition not in places:
-                    places[partition] = self._open(partition)
-                cursor, start = places[partition]
-                for batch in cursor.poll():
+            with suppress(UnknownTopicError):  # it has been deleted, and may be made again
+                for partition in self._partitions():
+                    if partition not in followers:
+                        followers[partition] = self.store._follower(
+                            self.topic, partition, self._start(partition), self.tags
+                        )
+            for partition, follower in followers.items():
+                for batch in follower.poll():
                     idle = False
-                    yield partition, batch._tagged(wanted, start)
+                    yield partition, batch._tagged(wanted, follower.polled_from)
             sys.stdout.buffer.flush()
             if idle:
                 _pause()
@@ -137,11 +144,11 @@ class _Source:
             return [self.only_partition]
         return range(self.store.topic(self.topic).num_partitions)
 
-    def _open(self, partition: int) -> tuple[Cursor, int]:
+    def _start(self, partition: int) -> int:
         start = self.from_offset
         if self.since_ms is not None:
             start = max(start, replay_offset(self.store, self.topic, partition, self.since_ms))
-        return self.store.cursor(self.topic, partition, start, tags=self.tags), start
+        return start
 
 
 def _mention_overdue(store: Store) -> None:

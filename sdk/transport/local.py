@@ -37,6 +37,10 @@ _GRACE_FOR_A_RELEASE = 10.0
 _PATIENCE_FOR_CHECK_BACKS = 5.0
 
 
+def _refusal(error: StoreError) -> TargetError:
+    return TargetError(f"the journal cannot take the record: {error}")
+
+
 class LocalTransport(Transport):
     limits = Limits(in_flight_per_queue=1 << 30, routes_are_local=True, prepares_halves=True)
 
@@ -47,9 +51,13 @@ class LocalTransport(Transport):
             self.store._check_writable()
         except StoreError as error:
             raise TargetError(str(error)) from error
+        given = {name: getattr(options, name) for name in ("num_partitions", *SETTINGS)}
+        settings = {name: value for name, value in given.items() if value is not None}
+        self.store._revive_topics(settings)
         if options.journal:
             codec = get_codec(config.compression_type or "none")
-            self.journal = Journal(str(self.store.path), config.buffer_memory, codec.id)
+            root = str(self.store.path)
+            self.journal = Journal(root, config.buffer_memory, codec.id, settings, _refusal)
         self._events: list[Event] = []
         self._bell = Bell()
         self._files = self.store._site.fs
@@ -148,8 +156,10 @@ class LocalTransport(Transport):
         """Notice partitions that others have added, and apply retention to idle topics too."""
         for topic, count in list(self._partition_counts.items()):
             with suppress(StoreError):  # if it is gone, the next append makes it again
-                if (found := self.store.topic(topic).num_partitions) != count:
-                    self._announce_route(topic, found)
+                found = self.store._remember(self.store.topic(topic))
+                if found.num_partitions != count:
+                    self._announce_route(topic, found.num_partitions)
+        self.store._save_ends()
         try:
             self.store.apply_retention()
         except StoreError as error:

@@ -6,6 +6,7 @@ from contextlib import contextmanager, suppress
 from itertools import chain
 
 from ..errors import DamageError, DiskError, OffsetGoneError, StoreError, disk_error
+from ..framing import opens_batch
 from ..journal.recovery import one_survey
 from ..layout import Buffers, Cursor, Finding, Layout, Report, Site, StoredBatch
 from ..records.record import Record
@@ -16,6 +17,7 @@ from . import consumequeue
 from .checking import check_store, index_entries, survey
 from .consumequeue import ConsumeQueue
 from .cursor import QueueCursor, belongs
+from .entry import HEAD_SIZE, LONGEST_HEAD
 from .keyindex import KeyIndex
 from .ledger import POSITION, Queue
 from .log import Log
@@ -38,6 +40,16 @@ class CommitLogLayout(Layout):
 
     def discover(self) -> dict[str, int]:
         return self._view.topic_sizes()
+
+    def discover_one(self, name: str) -> int:
+        return self._view.topic_size(name)
+
+    def has_batch(self, path: str, position: int, base_offset: int, crc: int) -> bool:
+        data = self.site.fs.read(path, position, LONGEST_HEAD, True)
+        if len(data) < HEAD_SIZE:
+            return False
+        name_size = data[HEAD_SIZE - 1]
+        return opens_batch(data[HEAD_SIZE + name_size :], base_offset, crc)
 
     def cursor(self, topic: Topic, partition: int, offset: int, tags: Tags = None) -> Cursor:
         if tags is None:

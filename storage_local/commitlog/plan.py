@@ -6,6 +6,7 @@ The ledger moves on at once, so a plan that is not written in full must be throw
 
 from collections.abc import Sequence
 
+from ..aging import age_from
 from ..drain import number_batches
 from ..errors import StoreError
 from ..layout import Buffers
@@ -109,4 +110,8 @@ class Planner:
         if end - self._first_position > self._segment_bytes:
             return True
         first = self._first_timestamp
-        return 0 <= first < timestamp and timestamp - first > self._segment_ms
+        if not (0 <= first <= timestamp and timestamp - first <= self._segment_ms):
+            if (since := age_from(first, timestamp, self._segment_ms)) is None:
+                return True
+            self._first_timestamp = since
+        return False

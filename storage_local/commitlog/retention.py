@@ -75,11 +75,12 @@ class Retention:
         if not 0 <= topic.retention_bytes <= now.size - reached.size:
             if topic.retention_ms < 0:
                 return False
-            newest = reached.newest
-            if newest < 0:
-                newest = self._site.fs.modified_ms(file.path)
-            if self._now_ms - newest <= topic.retention_ms:
-                return False
+            if not 0 <= reached.newest < self._now_ms - topic.retention_ms:
+                try:  # no record is taken as newer than its file's last write
+                    if self._now_ms - self._site.fs.modified_ms(file.path) <= topic.retention_ms:
+                        return False
+                except FileNotFoundError:  # a lost file is for `verify` to report
+                    return False
         key = reached.topic, reached.partition
         if key not in self._holds:
             self._holds[key] = self._site.hold(*key)

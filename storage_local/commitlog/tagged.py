@@ -54,6 +54,8 @@ class TaggedCursor(QueueCursor):
 
 
 def _bits_of(batch: StoredBatch) -> int:
+    if not batch.header.record_count:  # it stands for lost records, which may have had any tag
+        return 0
     try:
         tags = {record.tag for record in batch.records()}
     except (CodecError, DamageError):  # the caller will meet it too, and report it

@@ -37,6 +37,11 @@ class View:
             topics = self._fresh().ledger.topics
             return {name: max(queues) + 1 for name, (_, queues) in topics.items()}
 
+    def topic_size(self, name: str) -> int:
+        with self._lock:
+            found = self._fresh().ledger.topics.get(name)
+            return max(found[1]) + 1 if found else 0
+
     def end(self) -> int:
         with self._lock:
             return self._fresh().end

@@ -8,8 +8,10 @@ import errno
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from itertools import chain
 from operator import itemgetter
 
+from ..aging import first_in_the_past
 from ..errors import DiskError, StoreError
 from ..layout import Buffers, Site
 from ..segment import cut_tail, rewrite_tail, warn
@@ -40,6 +42,7 @@ class LogWriter:
         #: Whether the last append began a new file.
         self.rolled = False
         self._others_wrote = False
+        self._queue_count = 0  # when they were last counted
         self._open()
 
     def catch_up(self) -> None:
@@ -86,8 +89,11 @@ class LogWriter:
         size = tail.end - tail.filed
         if tail.unfiled < _UNFILED_ENTRIES and size < _UNFILED_BYTES:
             return False
-        queues = tail.ledger.queue_count()
-        return tail.unfiled >= queues * _ENTRIES_PER_QUEUE or size >= queues * _BYTES_PER_QUEUE
+        enough_for = max(tail.unfiled // _ENTRIES_PER_QUEUE, size // _BYTES_PER_QUEUE)
+        if enough_for < self._queue_count:  # counting takes a step for each topic
+            return False
+        self._queue_count = tail.ledger.queue_count()
+        return enough_for >= self._queue_count
 
     def file(self) -> None:
         """Bring the consume queues and the checkpoint up to the log's end."""
@@ -160,10 +166,12 @@ class LogWriter:
             warn(f"{str(bad.error())!r}; appending behind it. Run `forebay verify --repair`.")
 
     def _find_first_batch(self) -> None:
-        for found in self._log.walk(self._planner.base):
-            if isinstance(found, Entry) and found.kind == BATCH:
-                self._planner.note_first_batch(found.position, found.batch.max_timestamp)
-                return
+        walk = self._log.walk(self._planner.base)
+        batches = (found for found in walk if isinstance(found, Entry) and found.kind == BATCH)
+        if first := next(batches, None):
+            timestamps = (entry.batch.max_timestamp for entry in chain([first], batches))
+            since = first_in_the_past(timestamps, first.batch.max_timestamp)
+            self._planner.note_first_batch(first.position, since)
 
 
 def refile(log: Log, goal: Tail, from_start: bool = False) -> None:

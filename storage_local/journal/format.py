@@ -4,16 +4,22 @@ The file has no table of contents, which a crash could leave half changed. A slo
 with the journal's random id, and counts only if its checksum is right.
 """
 
-import mmap
+import json
+import os
 import re
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import NamedTuple
 
 from ..records.crc import crc32c
 from ..records.header import HEADER_SIZE
+from ..topics import new_topic
 
 DIRECTORY = "journal"
+#: An empty side file, JOURNAL.SEQUENCE.void, says that a slot is free.
+VOID = ".void"
+SETTINGS_SIZE = 256
 
 MARKER_SIZE = 8
 PROGRESS = struct.Struct("<II")  # bytes of records; CRC-32C of the label and those bytes
@@ -47,6 +53,36 @@ def id_in(name: str) -> int | None:
     return int(match[1], 16) if match else None
 
 
+def pack_settings(settings: Mapping[str, int] | None) -> bytes:
+    """What comes before the slots: the producer's topic options, if it has any."""
+    if not settings:
+        return b""
+    text = json.dumps(dict(settings)).encode().ljust(SETTINGS_SIZE - 4)
+    return text + crc32c(text).to_bytes(4, "little")
+
+
+def unpack_settings(data: bytes) -> dict[str, int]:
+    text, crc = data[: SETTINGS_SIZE - 4], data[SETTINGS_SIZE - 4 : SETTINGS_SIZE]
+    with suppress(ValueError, TypeError):
+        if crc == crc32c(text).to_bytes(4, "little"):
+            settings = dict(json.loads(text))
+            new_topic("any", **settings)
+            return settings
+    return {}
+
+
+def side_files(path: str) -> list[str]:
+    directory, name = os.path.split(path)
+    return [f"{directory}/{each}" for each in os.listdir(directory) if each.startswith(f"{name}.")]
+
+
+def remove_journal(path: str) -> None:
+    """The journal goes first, since it may hold records that its side files declare void."""
+    for each in (path, *side_files(path)):
+        with suppress(FileNotFoundError):
+            os.unlink(each)
+
+
 def marker(journal_id: int) -> bytes:
     return journal_id.to_bytes(MARKER_SIZE, "little")
 
@@ -56,7 +92,7 @@ def stamp(journal_id: int, sequence: int) -> tuple[int, int, int]:
     return journal_id, sequence >> 31 & 0x7FFF, sequence & 0x7FFFFFFF
 
 
-def find_entries(data: bytes | mmap.mmap, journal_id: int) -> Iterator[Entry]:
+def find_entries(data: bytes, journal_id: int) -> Iterator[Entry]:
     wanted = marker(journal_id)
     start = data.find(wanted, 0)
     while start >= 0:
@@ -65,7 +101,7 @@ def find_entries(data: bytes | mmap.mmap, journal_id: int) -> Iterator[Entry]:
         start = data.find(wanted, start + 1)
 
 
-def _read_slot(data: bytes | mmap.mmap, start: int) -> Entry | None:
+def _read_slot(data: bytes, start: int) -> Entry | None:
     head = data[start : start + BATCH_AT]
     if len(head) < BATCH_AT:
         return None

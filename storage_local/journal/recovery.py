@@ -5,10 +5,9 @@ sequence. So recovery keeps no state, and can be killed and run again at any poi
 """
 
 import fcntl
-import mmap
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import cache
 from itertools import groupby
@@ -18,7 +17,19 @@ from ..errors import CodecError, StoreError, UnknownTopicError
 from ..records.codecs import codec_for_id
 from ..records.decoder import decode_records
 from ..records.header import HEADER_SIZE, MARK_SHIFT, read_header, write_header
-from .format import DIRECTORY, Entry, find_entries, id_in, stamp
+from ..topics import DELAY_PREFIX
+from .format import (
+    DIRECTORY,
+    SETTINGS_SIZE,
+    VOID,
+    Entry,
+    find_entries,
+    id_in,
+    remove_journal,
+    side_files,
+    stamp,
+    unpack_settings,
+)
 
 if TYPE_CHECKING:
     from ..reader import StoreReader
@@ -43,15 +54,17 @@ def finish_orphans(store: "Store") -> int:
                 continue
             with store._locked():
                 if os.fstat(fd).st_nlink:  # or a sibling finished it while we waited
-                    partitions = _by_partition(fd, journal_id)
+                    partitions = _by_partition(path, fd, journal_id)
+                    settings = unpack_settings(os.pread(fd, SETTINGS_SIZE, 0))
                     for place, entries in partitions.items():
                         try:
                             if place not in stuck:  # or newer records would overtake older ones
-                                finished += _finish(store, journal_id, entries)
+                                finished += _finish(store, journal_id, entries, settings)
                         except StoreError as error:
                             stuck[place] = error
                     if stuck.keys().isdisjoint(partitions):
-                        os.unlink(path)
+                        remove_journal(path)
+    _remove_strays(store)
     if stuck:
         raise max(stuck.values(), key=lambda error: error.retriable)  # writers wait for such a one
     return finished
@@ -63,7 +76,7 @@ def count_waiting(store: "StoreReader") -> dict[_Place, int]:
     for path, journal_id in _journals(store):
         with _opened(path) as fd:
             if fd is not None and _is_orphan(fd):
-                for place, entries in _by_partition(fd, journal_id).items():
+                for place, entries in _by_partition(path, fd, journal_id).items():
                     for entry in _unstored(store, journal_id, entries):
                         waiting[place] = waiting.get(place, 0) + _count(entry.records)
     return waiting
@@ -96,7 +109,7 @@ def _survey(store: "StoreReader") -> dict[_Place, _Stamps]:
     for path, journal_id in _journals(store):
         with _opened(path) as fd:
             if fd is not None:
-                for place, entries in _by_partition(fd, journal_id).items():
+                for place, entries in _by_partition(path, fd, journal_id).items():
                     found.setdefault(place, {}).update(_stamps(journal_id, entries))
                 os.fsync(fd)  # or power loss could bring back a slot that we have just seen free
     return found
@@ -108,17 +121,23 @@ _surveyor: ContextVar[Callable[["StoreReader"], dict[_Place, _Stamps]]] = Contex
 )
 
 
-def _finish(store: "Store", journal_id: int, entries: Sequence[Entry]) -> int:
+def _finish(
+    store: "Store", journal_id: int, entries: Sequence[Entry], settings: dict[str, int]
+) -> int:
     batches = [_seal(entry, journal_id) for entry in _unstored(store, journal_id, entries)]
     if batches:
+        if settings and not entries[0].topic.startswith(DELAY_PREFIX):
+            store.ensure_topic(entries[0].topic, **settings)
         (result,) = store._append_many([(*_place(entries[0]), batches)])
         if isinstance(result, StoreError):
             raise result
     return sum(read_header(batch).record_count for batch in batches)
 
 
-def _by_partition(fd: int, journal_id: int) -> dict[_Place, list[Entry]]:
-    ordered = sorted(_entries(fd, journal_id), key=lambda entry: (_place(entry), entry.sequence))
+def _by_partition(path: str, fd: int, journal_id: int) -> dict[_Place, list[Entry]]:
+    ordered = sorted(
+        _entries(path, fd, journal_id), key=lambda entry: (_place(entry), entry.sequence)
+    )
     return {place: list(entries) for place, entries in groupby(ordered, _place)}
 
 
@@ -218,9 +237,19 @@ def _is_orphan(fd: int) -> bool:
     return True
 
 
-def _entries(fd: int, journal_id: int) -> list[Entry]:
-    size = os.fstat(fd).st_size
-    if not size:
-        return []
-    with mmap.mmap(fd, size, access=mmap.ACCESS_READ) as data:
-        return list(find_entries(data, journal_id))
+def _entries(path: str, fd: int, journal_id: int) -> list[Entry]:
+    with open(fd, "rb", buffering=0, closefd=False) as file:  # mapped, an I/O error is SIGBUS
+        data = file.read()
+    void = set(side_files(path))
+    entries = find_entries(data, journal_id)
+    return [entry for entry in entries if f"{path}.{entry.sequence}{VOID}" not in void]
+
+
+def _remove_strays(store: "Store") -> None:
+    """Remove the side files that a kill has left without their journal."""
+    directory = os.path.join(store.path, DIRECTORY)
+    with suppress(OSError):
+        for name in os.listdir(directory):
+            owner, dot, _ = name.partition(".journal.")
+            if dot and not os.path.exists(f"{directory}/{owner}.journal"):
+                os.unlink(f"{directory}/{name}")

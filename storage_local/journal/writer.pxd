@@ -24,12 +24,12 @@ cdef class JournalSlot:
 @cython.final
 cdef class Journal:
     cdef readonly str path
-    cdef object _directory, _view, _resizing
+    cdef object _directory, _view, _resizing, _prefix, _refusal, _copy
     cdef long long _id, _sequence, _limit, _lent, _in_use
     cdef int _codec_id, _lock_fd
     cdef list _gaps
     cdef dict _free
-    cdef bint _has_disowned, _closed
+    cdef bint _has_disowned, _has_voided, _closed
 
     @cython.locals(slot=JournalSlot, free=list, size=Py_ssize_t)
     cpdef JournalSlot reserve(

@@ -2,6 +2,9 @@
 
 The file is made on first use and is locked for as long as its writer lives. `reserve`, `release`
 and `disown` are called under the caller's lock, and `make_room` without it.
+
+Where a store to a mapping could be SIGBUS (see overwriting.py), the slots are in plain memory, and
+each change is copied to the file by a write, which can fail.
 """
 
 import fcntl
@@ -9,14 +12,49 @@ import mmap
 import os
 import threading
 import time
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 
-from ..errors import disk_error
+from ..drain import create_files, write_cached
+from ..errors import DiskError, disk_error
+from ..overwriting import overwrites_in_place
 from ..records.builder import BatchBuilder
-from .format import BATCH_AT, DIRECTORY, LABEL_AT, LABEL_MARK_SHIFT, MARKER_SIZE, file_name, stamp
+from .format import (
+    BATCH_AT,
+    DIRECTORY,
+    LABEL_AT,
+    LABEL_MARK_SHIFT,
+    MARKER_SIZE,
+    VOID,
+    file_name,
+    pack_settings,
+    remove_journal,
+    stamp,
+)
 from .labels import free_slot, label_slot
 
 _ZEROS_AT_A_TIME = 1 << 20
+
+
+class _Copy:
+    """The file, where it is not mapped. Builders refer to this, which refers to none of them."""
+
+    def __init__(self, fd: int, path: str, refusal: Callable[[DiskError], Exception]) -> None:
+        self.fd = fd
+        self._path = path
+        self._refusal = refusal
+
+    def write_record(self, at: int, slot: memoryview, start: int, end: int) -> None:
+        try:
+            write_cached(self.fd, at + BATCH_AT + start, slot[BATCH_AT + start : BATCH_AT + end])
+            write_cached(self.fd, at + MARKER_SIZE, slot[MARKER_SIZE:LABEL_AT])
+        except OSError as error:
+            raise self._refusal(self.failure(error)) from error
+
+    def failure(self, error: OSError) -> DiskError:
+        error.filename = self._path
+        return disk_error(error)
 
 
 class JournalSlot:
@@ -49,19 +87,45 @@ class JournalSlot:
             self._view, journal._id, self._sequence, timestamp_ms, partition, codec_and_mark, topic
         )
         room = self._view[BATCH_AT : BATCH_AT + capacity]
-        self.builder = BatchBuilder(room, timestamp_ms, self._progress, checksum)
+        on_record = None
+        if (copy := journal._copy) is not None:
+            at = len(journal._prefix) + self._start
+            try:  # the id and the progress share a page, so a kill cannot revive the old records
+                write_cached(copy.fd, at, self._view[:BATCH_AT])
+            except OSError as error:
+                raise copy.failure(error) from error
+            on_record = partial(copy.write_record, at, self._view)
+        self.builder = BatchBuilder(room, timestamp_ms, self._progress, checksum, on_record)
         self._in_use = True
         self._journal._in_use += 1
 
     def _vacate(self) -> None:
         if self._in_use:
             free_slot(self._view)
+            if self._journal._copy is not None:
+                self._journal._free_in_file(self._start, self._sequence)
             self._in_use = False
             self._journal._in_use -= 1
 
 
 class Journal:
-    def __init__(self, root: str, limit: int, codec_id: int) -> None:
+    """`settings` are those that a topic gets if recovery has to create it.
+
+    If a builder cannot write a record to the file, it raises what `refusal` makes of the error.
+    """
+
+    def __init__(
+        self,
+        root: str,
+        limit: int,
+        codec_id: int,
+        settings: Mapping[str, int] | None = None,
+        refusal: Callable[[DiskError], Exception] | None = None,
+    ) -> None:
+        self._prefix = pack_settings(settings)  # the slots come after it
+        self._refusal = refusal or _unchanged
+        self._copy: _Copy | None = None
+        self._has_voided = False
         self._id = int.from_bytes(os.urandom(8), "big") >> 1
         self._directory = os.path.join(root, DIRECTORY)
         self._limit = limit
@@ -92,8 +156,12 @@ class Journal:
         slot = free.pop() if free else self._new_slot(size)
         if slot is not None:
             slot.mark = mark
-            slot._occupy(capacity, topic, partition, timestamp_ms)
             self._lent += 1
+            try:
+                slot._occupy(capacity, topic, partition, timestamp_ms)
+            except BaseException:
+                self.release(slot)
+                raise
         return slot
 
     def has_room(self, capacity: int) -> bool:
@@ -120,6 +188,8 @@ class Journal:
             self._has_disowned = False
             with suppress(OSError):  # the disk is failing, as the appends will report
                 os.fsync(self._lock_fd)
+                if self._has_voided:
+                    _sync_directory(self._directory)
 
     def close(self) -> None:
         """Remove the file, unless it holds records. Then it is left for the next writer."""
@@ -130,7 +200,7 @@ class Journal:
                 self.sync_disowned()
             else:
                 with suppress(OSError):  # whoever finds it will remove it
-                    os.unlink(self.path)
+                    remove_journal(self.path)
             fcntl.flock(self._lock_fd, fcntl.LOCK_UN)  # a child may still have the descriptor
         self.abandon()
 
@@ -140,7 +210,19 @@ class Journal:
         self._resizing = threading.Lock()  # one of the parent's threads may have held it
         self._let_go()
 
+    def _free_in_file(self, start: int, sequence: int) -> None:
+        """A disk that is too full even for this may still have room for an empty file."""
+        if self._lock_fd >= 0:
+            try:
+                write_cached(self._lock_fd, len(self._prefix) + start, bytes(MARKER_SIZE))
+            except OSError:
+                self._has_voided = True
+                with suppress(OSError):
+                    create_files([f"{self.path}.{sequence}{VOID}"])
+
     def _let_go(self) -> None:
+        if self._copy is not None:
+            self._copy.fd = -1  # or a builder could write to whichever file gets that number next
         fd, self._lock_fd = self._lock_fd, -1
         if fd >= 0:
             os.close(fd)
@@ -203,20 +285,25 @@ class Journal:
             return
         while self._lock_fd < 0:
             self._create()
+        size = len(self._view)
+        wanted = min(max(least, 2 * size), self._limit)
+        if self._copy is not None:
+            self._view = memoryview(mmap.mmap(-1, wanted, mmap.MAP_PRIVATE))
+            return
         # Another descriptor than the lock's: mmap keeps a copy, which a forked child would inherit.
         fd = os.open(self.path, os.O_RDWR | os.O_NOFOLLOW)
         try:
-            size = len(self._view)
-            wanted = min(max(least, 2 * size), self._limit)
+            skipped = len(self._prefix)
             # Real zeros, because storing to a hole on a full disk is SIGBUS.
             zeros = memoryview(bytes(min(wanted - size, _ZEROS_AT_A_TIME)))
             try:
                 while size < wanted:
-                    size += os.pwrite(fd, zeros[: wanted - size], size)
+                    size += os.pwrite(fd, zeros[: wanted - size], skipped + size)
             except OSError:
                 if size < least:
                     raise
-            self._view = memoryview(mmap.mmap(fd, size))  # older slots keep the older mapping
+            # Older slots keep the older mapping.
+            self._view = memoryview(mmap.mmap(fd, skipped + size))[skipped:]
         finally:
             os.close(fd)
 
@@ -224,18 +311,33 @@ class Journal:
         path = os.path.join(self._directory, file_name(time.time_ns(), self._id))
         with suppress(FileExistsError):
             os.mkdir(self._directory)
-        self._lock_fd = fd = os.open(path, os.O_RDONLY | os.O_CREAT | os.O_EXCL, 0o666)
+        self._lock_fd = fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
         try:
             fcntl.flock(fd, fcntl.LOCK_EX)
             if os.fstat(fd).st_nlink:  # or a sibling took it for an orphan before we locked it
+                write_cached(fd, 0, self._prefix)
+                if not overwrites_in_place(self._directory):
+                    self._copy = _Copy(fd, path, self._refusal)
                 self.path = path
                 return
         except BaseException:
             self._let_go()
             with suppress(OSError):
-                os.unlink(path)
+                remove_journal(path)
             raise
         self._let_go()
+
+
+def _unchanged(error: DiskError) -> Exception:
+    return error
+
+
+def _sync_directory(path: str) -> None:
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(fd)
+    finally:
+        os.close(fd)
 
 
 def _round_up(capacity: int) -> int:

@@ -68,10 +68,16 @@ class Feed:
         self._batches: deque[StoredBatch] = deque()
         self._records: deque[Record] = deque()
 
+    def firm_position(self, from_offset: int) -> int:
+        """Sync the log, and return as much of `position` as is safe to save."""
+        synced = self._store.sync(self.topic.name, self.partition, from_offset)
+        return min(self.position, synced, self._cursor.intact_until())
+
     def poll(self) -> bool:
         """Once `next` has run dry: fetch a few more batches, and say whether there were any."""
         try:
             self._batches.extend(self._cursor.poll())
+            self.position = min(self.position, self._cursor.polled_from)  # if it has gone back
         except UnknownTopicError:  # it has just been deleted
             return False
         except OffsetGoneError:

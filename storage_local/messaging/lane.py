@@ -58,6 +58,7 @@ class Lane:
         if self._cursors is None:
             self._firm_end = max(self.position, store.start_offset(*place))
             self._cursors = [store.cursor(*place, self._firm_end) for _ in range(2)]
+            self._cursors[1]._on_loss = None  # the other one tells
         cursor, scout = self._cursors
         if cursor.offset >= self._firm_end:
             while scout.offset <= self._firm_end:

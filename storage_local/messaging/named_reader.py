@@ -16,6 +16,7 @@ from ..errors import InvalidArgumentError, StoreError, UnknownTopicError
 from ..reader import replay_offset, typed_errors
 from ..records.builder import encode_headers
 from ..records.tags import parse_tags
+from ..segment import warn
 from ..topics import DEAD_PREFIX, INT64_MAX, RETRY_PREFIX, Topic, check_number, check_topic_name
 from . import parking
 from .claim import Claim
@@ -195,6 +196,10 @@ class Reader:
                 for partition in range(topic.num_partitions):
                     place = topic.id, partition
                     feeds[place] = known.get(place) or self._new_feed(topic, partition)
+        for name in {
+            feed.topic.name for place, feed in known.items() if place[0] and place not in feeds
+        }:
+            warn(f"topic {name!r} has been deleted, with whatever was not yet read")
         self._feeds = feeds
 
     def _new_feed(self, topic: Topic, partition: int) -> Feed:
@@ -224,11 +229,11 @@ class Reader:
         self._unsynced.clear()
         moved = {p: f for p, f in self._feeds.items() if f.position != self._saved.get(p, 0)}
         if moved:
+            positions = {place: feed.position for place, feed in self._feeds.items()}
             for place, feed in moved.items():
                 # Or power loss could leave the log's end before us, and we would skip new records.
                 with suppress(UnknownTopicError):
-                    self._store.sync(feed.topic.name, feed.partition, self._saved.get(place, 0))
-            positions = {place: feed.position for place, feed in self._feeds.items()}
+                    positions[place] = feed.firm_position(self._saved.get(place, 0))
             save_positions(self._store, self._path, positions)
             self._saved = positions
         self._next_save = time.monotonic() + _SECONDS_BETWEEN_SAVES

@@ -10,7 +10,7 @@ import time
 from typing import TYPE_CHECKING, NamedTuple
 
 from ..reader import typed_errors
-from ..topics import DELAY_PREFIX, INT64_MAX, MAX_PARTITIONS, Catalog, Topic, is_topic_name
+from ..topics import DELAY_PREFIX, INT64_MAX, MAX_PARTITIONS, Topic, is_topic_name
 from .levels import level_within, whole_ticks
 
 if TYPE_CHECKING:
@@ -70,10 +70,8 @@ def level_of(topic: str) -> int:
 
 
 def lane_topics(store: "Store") -> list[Topic]:
-    site = store._live_layout.site
-    catalog = Catalog(site.fs, site.root)
-    names = (name for name in catalog.names() if name.startswith(DELAY_PREFIX))
-    return [topic for name in names if (topic := catalog.load(name))]
+    catalog = store._catalog
+    return [topic for name in catalog.delay_names() if (topic := catalog.load(name))]
 
 
 @typed_errors

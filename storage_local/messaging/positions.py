@@ -33,15 +33,10 @@ def position_path(store: "StoreReader", group: str, topic: str) -> str:
     return os.path.join(store.path, DIRECTORY, group, topic, "position")
 
 
-def group_names(store: "StoreReader") -> list[str]:
-    names = store._live_layout.site.fs.names(os.path.join(store._site.root, DIRECTORY))
-    return list(filter(is_topic_name, names))
-
-
 def position_paths(store: "StoreReader", group: str | None = None) -> Iterator[str]:
     """Those of one group, or of all."""
     names, top = store._live_layout.site.fs.names, os.path.join(store.path, DIRECTORY)
-    for each in group_names(store) if group is None else filter(is_topic_name, [group]):
+    for each in filter(is_topic_name, names(top) if group is None else [group]):
         for topic in filter(is_topic_name, names(os.path.join(top, each))):
             yield position_path(store, each, topic)
 

@@ -11,7 +11,7 @@ from ..segment import set_aside
 from ..topics import DELAY_PREFIX, RETRY_PREFIX, Topic
 from .halves import all_halves
 from .notes import read_note
-from .positions import group_names, load_positions, position_path, position_paths
+from .positions import load_positions, position_paths
 from .schedule import load_schedule, schedule_path
 
 if TYPE_CHECKING:
@@ -26,19 +26,29 @@ def first_offset_needed(store: "StoreReader", topic: str, partition: int) -> int
         return 0
 
 
-def saved_offset(store: "StoreReader", topic: Topic, partition: int) -> int:
-    """The highest position that a named reader or a delay lane has saved, or 0."""
-    offsets = [0]
-    paths = [position_path(store, group, topic.name) for group in group_names(store)]
-    if topic.name.startswith(RETRY_PREFIX):
-        paths += position_paths(store, topic.name.removeprefix(RETRY_PREFIX))
-    for path in paths:
-        with suppress(DamageError, NotADirectoryError):  # its reader will not start from there
-            offsets.append(load_positions(store, path).get((topic.id, partition), 0))
-    if topic.name.startswith(DELAY_PREFIX):
-        with suppress(DamageError):
-            offsets.append(load_schedule(store).position(topic, partition))
-    return max(offsets)
+class SavedPositions:
+    """The places of named readers and delay lanes. It lists the groups once, on first use."""
+
+    def __init__(self, store: "StoreReader") -> None:
+        self._store = store
+        self._paths: dict[str, list[str]] | None = None
+
+    def highest(self, topic: Topic, partition: int) -> int:
+        store, offsets = self._store, [0]
+        if self._paths is None:
+            paths: dict[str, list[str]] = {}
+            for path in position_paths(store):
+                group, name = path.split(os.sep)[-3:-1]
+                for read in (name, RETRY_PREFIX + group):
+                    paths.setdefault(read, []).append(path)
+            self._paths = paths
+        for path in self._paths.get(topic.name, ()):
+            with suppress(DamageError, NotADirectoryError):  # its reader will not start from there
+                offsets.append(load_positions(store, path).get((topic.id, partition), 0))
+        if topic.name.startswith(DELAY_PREFIX):
+            with suppress(DamageError):
+                offsets.append(load_schedule(store).position(topic, partition))
+        return max(offsets)
 
 
 def check_notes(store: "StoreReader") -> list[Finding]:

@@ -6,6 +6,7 @@ two that write the same entry write the same bytes to the same place.
 
 from collections.abc import Iterable
 
+from ..aging import age_from
 from ..drain import Summary
 from ..topics import INT64_MAX
 from .index import INT32_MAX, NO_TIMESTAMP, OFFSET_ENTRY, TIME_ENTRY
@@ -38,12 +39,12 @@ class Indexer:
             first = self.first_timestamp
             if not position:
                 self.first_timestamp = timestamp
-            elif (
-                position + size > max_bytes
-                or last_offset - self.base > INT32_MAX
-                or (0 <= first < timestamp and timestamp - first > max_age)
-            ):
+            elif position + size > max_bytes or last_offset - self.base > INT32_MAX:
                 break
+            elif not (0 <= first <= timestamp and timestamp - first <= max_age):
+                if (since := age_from(first, timestamp, max_age)) is None:
+                    break
+                self.first_timestamp = since
             if timestamp > self.max_timestamp:
                 self.max_timestamp = timestamp
                 self.offset_of_max = last_offset

@@ -1,7 +1,6 @@
 """Kafka's layout, as a Store sees it."""
 
 import os
-import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -12,23 +11,22 @@ from typing import TypeVar
 from ..drain import number_batches
 from ..errors import OffsetGoneError, StoreError, disk_error
 from ..file_writer import OPENING, Write
-from ..fs import DRAFT, write_error
+from ..framing import opens_batch
+from ..fs import write_error
 from ..layout import Buffers, Cursor, Finding, Layout, Report, Site, StoredBatch
+from ..records.header import HEADER_SIZE
 from ..records.tags import Tags
 from ..segment import warn
-from ..topics import Topic, is_topic_name
+from ..topics import Topic
 from .checking import check_partition, index_entries, survey
 from .cursor import PartitionCursor
+from .directories import Directories
 from .partition import Listing, Partition
 from .repair import repair_partition
 from .retention import apply_retention
 from .writer import PartitionWriter
 
 _Result = TypeVar("_Result")
-
-_PARTITION = re.compile(r"(.+)-(0|[1-9][0-9]{0,4})")
-_PARTITION_FILE = re.compile(rf"[0-9]{{20}}\..+|{re.escape(DRAFT)}")
-_BROKER_METADATA = "__cluster_metadata"  # KRaft's own log, which is no topic
 
 
 class PartitionedLayout(Layout):
@@ -38,14 +36,17 @@ class PartitionedLayout(Layout):
         super().__init__(site)
         self._partitions: dict[tuple[str, int], Partition] = {}
         self._writers: dict[tuple[str, int], PartitionWriter] = {}
+        self._directories = Directories(site.fs, site.root)
         self._turn = 0  # rises whenever another writer has had the lock
 
     def discover(self) -> dict[str, int]:
-        counts: dict[str, int] = {}
-        for topic, number, path in self._directories():
-            if number >= counts.get(topic, 0) and self._is_partition(path):
-                counts[topic] = number + 1
-        return counts
+        return self._directories.counts()
+
+    def discover_one(self, name: str) -> int:
+        return self._directories.count(name)
+
+    def has_batch(self, path: str, position: int, base_offset: int, crc: int) -> bool:
+        return opens_batch(self.site.fs.read(path, position, HEADER_SIZE, True), base_offset, crc)
 
     def cursor(self, topic: Topic, partition: int, offset: int, tags: Tags = None) -> Cursor:
         return PartitionCursor(self._partition(topic, partition), offset)
@@ -145,9 +146,8 @@ class PartitionedLayout(Layout):
             self.site.fs.sync(self.site.root)
 
     def delete_topic(self, name: str) -> None:
-        for topic, _, path in self._directories():
-            if topic == name and self._is_partition(path):
-                self.site.fs.remove_tree(path)
+        for path in self._directories.paths(name):
+            self.site.fs.remove_tree(path)
 
     def apply_retention(self, topics: Sequence[Topic], now_ms: int) -> int:
         return sum(
@@ -229,19 +229,6 @@ class PartitionedLayout(Layout):
         for topic in topics:
             for number in range(topic.num_partitions):
                 yield Partition(self.site.fs, self.site.root, topic, number)
-
-    def _is_partition(self, path: str) -> bool:
-        """A user's own directory, such as `report-2024`, is neither read nor deleted."""
-        names = self.site.fs.names(path)
-        if not names:
-            return os.path.isdir(path)
-        return any(_PARTITION_FILE.fullmatch(name) for name in names)
-
-    def _directories(self) -> Iterator[tuple[str, int, str]]:
-        for name in self.site.fs.names(self.site.root):
-            match = _PARTITION.fullmatch(name)
-            if match and is_topic_name(match[1]) and match[1] != _BROKER_METADATA:
-                yield match[1], int(match[2]), f"{self.site.root}/{name}"
 
 
 def _over_segments(

@@ -7,7 +7,7 @@ from bisect import bisect_left, bisect_right
 from typing import NamedTuple
 
 from ..errors import DamageError, UnknownTopicError
-from ..fs import FileSystem
+from ..fs import FileSystem, has_settled
 from ..topics import Catalog, Topic
 from .index import NO_TIMESTAMP
 from .segments import Segment
@@ -15,7 +15,6 @@ from .segments import Segment
 # These search a whole listing at once, its names joined by slashes.
 _LOGS = re.compile(r"/(0[0-9]{19})\.log(?=/)")
 _STARTS = re.compile(r"\.start/(?<=/(0[0-9]{19})\.start/)")
-_FINE_TICK_MS, _COARSE_TICK_MS = 100, 3000
 
 
 class Listing(NamedTuple):
@@ -92,8 +91,7 @@ class Partition:
         if (settled := self._settled) and settled[0] == modified:
             return settled[1]
         listing = self.listing()
-        # A second change within one tick of the file system's clock would leave no trace.
-        if now_ms - modified > (_FINE_TICK_MS if modified % 1000 else _COARSE_TICK_MS):
+        if has_settled(modified, now_ms):
             self._settled = modified, listing
         return listing
 

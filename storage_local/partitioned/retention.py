@@ -73,6 +73,7 @@ def _count_expired(topic: Topic, partition: Partition, bases: list[int], now_ms:
             return count
         segment = partition.segment(base)
         newest, _ = segment.max_timestamp() if is_active else partition.sealed_max_timestamp(base)
-        if now_ms - (newest if newest >= 0 else fs.modified_ms(segment.log)) <= topic.retention_ms:
+        written = fs.modified_ms(segment.log)
+        if now_ms - (newest if 0 <= newest < written else written) <= topic.retention_ms:
             return count
     return len(bases)

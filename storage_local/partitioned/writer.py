@@ -4,6 +4,9 @@ A writer's fields run ahead of the disk while an append is under way. If anythin
 is thrown away, and its successor learns the truth from the files.
 """
 
+from itertools import chain
+
+from ..aging import first_in_the_past
 from ..drain import Summary, summarize_batches
 from ..errors import DamageError, DiskError, StoreError, SyncError, disk_error
 from ..file_writer import Write
@@ -194,7 +197,9 @@ class PartitionWriter:
         ):
             return segment.start
         indexer.size = indexer.indexed_position = self._written_position = start.position
-        indexer.first_timestamp = first.max_timestamp
+        later = (each.max_timestamp for each in segment.headers(segment.start))
+        timestamps = chain([first.max_timestamp], later)
+        indexer.first_timestamp = first_in_the_past(timestamps, first.max_timestamp)
         indexer.max_timestamp = indexer.indexed_timestamp = timestamp
         indexer.offset_of_max = segment.base + relative_offset
         self._index_size = (last[0] + 1) * OFFSET_ENTRY.size

@@ -10,6 +10,7 @@ cdef class BatchBuilder:
     cdef readonly long long base_timestamp, max_timestamp
     cdef Py_buffer _batch, _progress
     cdef uint32_t _checksum, _first_checksum
+    cdef object _on_record
 
     cpdef bint append(self, long long timestamp, bytes key, bytes value, bytes headers) except -1
     cpdef seal(self, long long producer_id, short producer_epoch, int base_sequence)

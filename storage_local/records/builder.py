@@ -4,7 +4,7 @@ Only the encoding lives here. When a batch is full, and what happens then, is de
 """
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from .crc import crc32c
 from .header import HEADER_SIZE
@@ -17,7 +17,8 @@ class BatchBuilder:
     """Appends records behind the room left for a batch header.
 
     If `progress` is given, its eight bytes are overwritten in one store after each record. Whoever
-    finds the buffer after a crash learns from them which records are whole.
+    finds the buffer after a crash learns from them which records are whole. Then `on_record`, if
+    given, gets the record's start and end. If it raises, the record does not count.
     """
 
     def __init__(
@@ -26,12 +27,14 @@ class BatchBuilder:
         base_timestamp: int,
         progress: memoryview | None = None,
         checksum: int = 0,
+        on_record: Callable[[int, int], None] | None = None,
     ) -> None:
         self.buffer = buffer
         self.size = HEADER_SIZE
         self.record_count = 0
         self.base_timestamp = self.max_timestamp = base_timestamp
         self._progress = progress
+        self._on_record = on_record
         self._checksum = checksum
 
     def append(
@@ -47,6 +50,8 @@ class BatchBuilder:
         if self._progress is not None:
             checksum = crc32c(record, self._checksum)
             self._progress[:] = _PROGRESS.pack(end - HEADER_SIZE, checksum)
+            if self._on_record is not None:
+                self._on_record(self.size, end)
         # No calls below, so a KeyboardInterrupt cannot leave these disagreeing.
         self._checksum = checksum
         self.size = end

@@ -99,7 +99,10 @@ cdef uint32_t carry_crc(uint32_t crc, uint32_t size) noexcept:
 @cython.final
 @cython.no_gc
 cdef class BatchBuilder:
-    def __cinit__(self, buffer, long long base_timestamp, progress=None, uint32_t checksum=0):
+    def __cinit__(
+        self, buffer, long long base_timestamp, progress=None, uint32_t checksum=0, on_record=None
+    ):
+        self._on_record = on_record
         PyObject_GetBuffer(buffer, &self._batch, PyBUF_WRITABLE)
         if progress is not None:
             PyObject_GetBuffer(progress, &self._progress, PyBUF_WRITABLE)
@@ -115,6 +118,7 @@ cdef class BatchBuilder:
         PyBuffer_Release(&self._progress)
 
     cpdef bint append(self, long long timestamp, bytes key, bytes value, bytes headers) except -1:
+        cdef uint32_t checksum
         cdef long long time_delta = timestamp - self.base_timestamp
         cdef Py_ssize_t body = body_size(time_delta, self.record_count, key, value, headers)
         cdef Py_ssize_t length = varint_size(body) + body
@@ -132,8 +136,11 @@ cdef class BatchBuilder:
             memcpy(at, PyBytes_AS_STRING(headers), PyBytes_GET_SIZE(headers))
 
         if self._progress.buf != NULL:
-            self._checksum = extend_crc(self._checksum, record, length)
-            publish(self._progress.buf, self.size + length - HEADER_SIZE, self._checksum)
+            checksum = extend_crc(self._checksum, record, length)
+            publish(self._progress.buf, self.size + length - HEADER_SIZE, checksum)
+            if self._on_record is not None:
+                self._on_record(self.size, self.size + length)
+            self._checksum = checksum
         self.size += length
         self.record_count += 1
         if timestamp > self.max_timestamp:

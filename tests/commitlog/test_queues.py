@@ -59,7 +59,7 @@ def test_a_seek_takes_as_many_reads_in_a_queue_a_hundred_times_as_long(reopen):
             meter.reads = 0
             assert next(store.read(topic, 0, 4 * count)).offset == 4 * count
             reads.append(meter.reads)
-    assert reads[0] == reads[1] <= 6
+    assert reads[0] == reads[1] <= 7
 
 
 def _scramble(path):

@@ -1,11 +1,21 @@
 """A batch's mark reaches its stored header, by an append or by a recovery."""
 
+from types import SimpleNamespace
+
 import pytest
 
+from sdk.accumulator.batch import ProducerBatch
+from sdk.accumulator.buffers import HeapBuffers
+from sdk.completion import Completion, Reporter
+from sdk.routing.queue import Queue
+from sdk.transport.appending import Appender
+from sdk.transport.base import Shipment
+from sdk.transport.deferred.delays import Delays
 from storage_local import open_store
 from storage_local.directory import LAYOUTS
 from storage_local.journal.writer import Journal
 from storage_local.records.builder import encode_headers
+from storage_local.records.codecs import codec_for_id
 from storage_local.records.header import CODEC_MASK, MARK_MASK, MARK_SHIFT, set_mark
 from tests.support.store import numbered, offsets
 
@@ -43,3 +53,20 @@ def test_a_repair_finds_marked_batches_behind_damage(tmp_path, layout):
         store.repair()
         assert offsets(store.read("t", 0)) == [2, 3, 4, 5, 6, 7]
         assert marks(store)[-3:] == [1, 2, 3]
+
+
+@pytest.mark.parametrize("codec", [None, codec_for_id(1)])
+@pytest.mark.parametrize("journaled", [False, True])
+def test_an_append_keeps_each_slots_mark(tmp_path, codec, journaled):
+    journal = Journal(str(tmp_path), 1 << 20, 0) if journaled else None
+    buffers, queue = journal or HeapBuffers(200, 1 << 20), Queue(0, "local")
+    lane, batches = SimpleNamespace(queue=queue, pinned=False), []
+    for mark in range(4):
+        slot = buffers.reserve(200, "t", 0, 0, mark)
+        slot.builder.append(0, None, b"%d:" % mark, encode_headers([]))
+        batches.append(ProducerBatch(lane, slot, Completion(Reporter(), "t"), codec, 0))
+    with open_store(tmp_path) as store:
+        Appender(store, journal, Delays(store)).append([Shipment("t", queue, batches)], [])
+        assert marks(store) == offsets(store.read("t", 0)) == [0, 1, 2, 3]
+    if journal:
+        journal.close()

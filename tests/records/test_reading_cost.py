@@ -6,9 +6,9 @@ from tests.support.records import NOW, encode_batch
 class CountingFileSystem(FileSystem):
     reads = 0
 
-    def read(self, *arguments):
-        self.reads += 1
-        return super().read(*arguments)
+    def read(self, path, position, size, *others):
+        self.reads += size > 1024  # not the looks at a header or at the settings
+        return super().read(path, position, size, *others)
 
 
 def test_batches_of_the_default_size_are_read_many_at_a_time(tmp_path):

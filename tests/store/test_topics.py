@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from sdk import Producer
 from sdk.transport.spool.directory import SpoolDirectory
 from sdk.transport.spool.position import BLANK, Position
 from storage_local import (
@@ -20,7 +21,8 @@ from storage_local import (
     open_store,
 )
 from storage_local.forwarding import fingerprint
-from tests.support.store import T0, batch, fill, numbered, offsets, stored
+from tests.support.programs import run
+from tests.support.store import T0, batch, fill, log_files, numbered, offsets, stored
 
 
 def test_a_file_is_not_a_store(tmp_path):
@@ -225,3 +227,66 @@ def test_a_clock_that_jumps_back_changes_no_order_and_deletes_nothing(store):
         store._append_many([("t", 0, [numbered(2 * n, 2, timestamp=timestamp)])])
     assert store.apply_retention() == store.apply_retention(now_ms=0) == 0
     assert offsets(store.read("t", 0)) == list(range(10))
+
+
+DAY = 24 * 3_600_000
+
+
+@pytest.mark.parametrize("at", [0, 5])
+def test_a_record_from_the_future_does_not_stop_retention(store, at):
+    now = time.time_ns() // 1_000_000
+    store.create_topic("t", segment_bytes=500, retention_ms=DAY)
+    for number in range(20):
+        store.append("t", 0, batch(b"x" * 50, timestamp=now + 90 * DAY * (number == at)))
+    assert store.apply_retention(now_ms=now + DAY // 2) == 0
+    store.apply_retention(now_ms=now + 2 * DAY)
+    assert store.start_offset("t", 0) == 20
+
+
+@pytest.mark.parametrize("reopens", [False, True])
+def test_a_record_from_the_future_does_not_keep_its_segment_open(reopen, path, reopens):
+    now, store = time.time_ns() // 1_000_000, reopen()
+    store.create_topic("t", segment_ms=DAY)
+    for days in (90, -3.0, -2.6, -2.2, -1.8):
+        store.append("t", 0, batch(bytes(5000), timestamp=now + int(days * DAY)))
+        if reopens:
+            store.close()
+            store = reopen()
+    files = [found.path for found in store.read_batches("t", 0)]
+    assert files[0] == files[-2] != files[-1]
+    store.close()
+
+
+def test_records_from_the_future_among_others_do_not_each_start_a_segment(store, path):
+    now = time.time_ns() // 1_000_000
+    for number in range(20):
+        store.append("t", 0, batch(b"x", timestamp=now + 90 * DAY * (number % 2)))
+    assert len(log_files(path)) == 1
+
+
+@pytest.mark.parametrize("made_by", ["producer", "operator"])
+def test_a_topic_deleted_under_a_producer_comes_back_as_it_was(store, path, made_by):
+    settings = {"num_partitions": 8, "retention_ms": DAY, "segment_bytes": 1 << 20}
+    if made_by == "operator":
+        store.create_topic("t", **settings)
+    with Producer(path, **(settings if made_by == "producer" else {})) as producer:
+        producer.send("t", b"old", partition=0).result(30)
+        store.delete_topic("t")
+        assert producer.send("t", b"new", partition=1).result(30).offset == 0
+    assert {name: getattr(store.topic("t"), name) for name in settings} == settings
+
+
+def test_a_topic_that_a_dead_producers_journal_brings_back_has_its_settings(store, path):
+    program = """
+        from storage_local import open_store
+        producer = Producer(path, num_partitions=8, retention_ms=10**9, linger_ms=60_000)
+        producer.send("t", b"old", partition=0)
+        producer.flush()
+        producer.send("t", b"new", partition=1)
+        open_store(path).delete_topic("t")
+        os.kill(os.getpid(), signal.SIGKILL)
+    """
+    assert run(program, path).returncode == -9
+    assert store.finish_journals() == 1
+    assert (store.topic("t").num_partitions, store.topic("t").retention_ms) == (8, 10**9)
+    assert os.listdir(path / "journal") == []
