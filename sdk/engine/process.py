@@ -96,11 +96,18 @@ def _close_all() -> None:
     global exiting
     exiting = True
     interrupted = isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)
+    stalled = set()
+    try:  # a callback may send through a newer producer, so none is shut before this
+        for engine in [] if interrupted else list(_engines)[:-1]:
+            if not _drain_while_it_flows(engine):
+                stalled.add(engine)
+    except KeyboardInterrupt:
+        interrupted = True
     # Newest first: its callbacks may still send through an older one.
     for engine in reversed(list(_engines)):
         engine.gate.accepting = False  # or a daemon thread could send for ever
         try:
-            if not interrupted:
+            if not interrupted and engine not in stalled:
                 _drain_while_it_flows(engine)
         except KeyboardInterrupt:
             interrupted = True
@@ -112,16 +119,19 @@ def _close_all() -> None:
     _report_drops()
 
 
-def _drain_while_it_flows(engine: "Engine") -> None:
+def _drain_while_it_flows(engine: "Engine") -> bool:
+    """Return whether it drained."""
+
     def flush(wake: Wake) -> Wait[bool]:
         wait = partial(_flush, engine, report_loss, wake)
         return excusing_pauses(wait, deadline_after(_PATIENCE_AT_EXIT))
 
-    tally, stored = engine.accumulator.tally, -1
-    while tally.records > stored:
-        stored = tally.records
+    tally, callbacks, before = engine.accumulator.tally, engine.reporter.callbacks, -1
+    while (done := tally.records + callbacks.total - callbacks.pending) > before:
+        before = done
         if block_on(flush):
-            return
+            return True
+    return False
 
 
 def _flush(engine: "Engine", report: Report, wake: Wake, deadline: float) -> Wait[bool]:
@@ -168,6 +178,8 @@ def _drain_before_death(signal_name: str, deadline: float) -> None:
     failed_before = failed()
     # As at exit, but a target that is down must leave the others half of the time.
     halfway = (time.monotonic() + deadline) / 2
+    for engine in reversed(engines[1:]):
+        flush(engine, (time.monotonic() + halfway) / 2)
     for engine in engines:
         engine.gate.accepting = False
         flush(engine, halfway)

@@ -222,3 +222,13 @@ def test_green_threads_are_refused_before_anything_is_made(tmp_path, monkeypatch
         patch.setattr(threading, "get_ident", lambda: real())  # as gevent replaces it
         Producer(tmp_path / "log")
     assert not (tmp_path / "log").exists()
+
+
+def test_at_exit_a_callback_may_send_through_a_newer_producer(tmp_path):
+    program = """
+        producer = Producer(path, linger_ms=60_000, journal=False)
+        dead_letters = Producer(path, linger_ms=60_000, journal=False)
+        producer.send("t", b"x").add_done_callback(lambda _: dead_letters.send("dead", b"x"))
+    """
+    done = run(program, tmp_path)
+    assert (done.returncode, done.stderr, stored(tmp_path, "dead")) == (0, "", [b"x"])
