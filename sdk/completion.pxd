@@ -25,17 +25,19 @@ cdef class Completion:
     cdef readonly bint done
     cdef readonly object error
     cdef object _queue, _ack
-    cdef Py_ssize_t _first_index, _unseen
+    cdef Py_ssize_t _first_index
     cdef long long _call_cost
     cdef int _depth
-    cdef dict _counted_in
+    cdef readonly dict parts
+    cdef dict _unseen, _counted_in
     cdef list _wakes, _calls
 
     cpdef succeed(self, queue, ack, Py_ssize_t first_index)
     cpdef fail(self, error, Py_ssize_t record_count)
     cpdef count_unseen(self)
     cpdef receipt(self, Py_ssize_t index, long long timestamp_ms)
-    cpdef mark_one_seen(self)
+    cpdef error_of(self, Py_ssize_t index)
+    cpdef mark_seen(self, error)
     cpdef add_wake(self, wake)
     cpdef remove_wake(self, wake)
     cpdef add_call(self, call)

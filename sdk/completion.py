@@ -3,7 +3,7 @@
 Everything here changes under the producer's lock. Once `done`, it may be read without.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from .accumulator.budget import Budget
 from .errors import DeliveryError, UndeliveredError
@@ -61,12 +61,15 @@ class Completion:
         self.reporter = reporter
         self.topic = topic
         self.done = False
+        #: That of every record that has no outcome of its own.
         self.error: DeliveryError | None = None
+        #: By index, the records that have one: an error, or a queue, an ack and a place in that.
+        self.parts: dict[int, DeliveryError | tuple[Queue, Ack, int]] | None = None
         self._queue: Queue | None = None
         self._ack: Ack | int | None = None
         self._first_index = 0
-        #: Failed records that nobody has looked at.
-        self._unseen = 0
+        #: Failed records that nobody has looked at, by cause.
+        self._unseen: dict[str, int] | None = None
         self._counted_in: dict[str, int] | None = None
         self._wakes: list[Wake] | None = None
         self._calls: list[Call] | None = None
@@ -81,34 +84,49 @@ class Completion:
 
     def fail(self, error: DeliveryError, record_count: int) -> None:
         self.error = error
-        self._unseen = record_count
-        if self._calls is None:
-            self.count_unseen()
-        else:
-            self.reporter.uncounted.add(self)
-            self._calls.append((Completion._count_after_callbacks, self))
-            self.reporter.budget.spend_on_callbacks(self._call_cost)  # each call is refunded
+        if record_count:
+            self._note_unseen(error, record_count)
         self._announce()
+
+    def succeed_in_part(self, indexes: Sequence[int], queue: Queue, ack: Ack) -> None:
+        """Give some records their outcome. It shows once the rest have theirs."""
+        self.parts = self.parts or {}
+        for number, index in enumerate(indexes):
+            self.parts[index] = queue, ack, number
+
+    def fail_in_part(self, indexes: Sequence[int], error: DeliveryError) -> None:
+        self.parts = self.parts or {}
+        self.parts.update(dict.fromkeys(indexes, error))
+        self._note_unseen(error, len(indexes))
 
     def count_unseen(self) -> None:
         """Leave the failures that nobody has looked at for flush() or close() to raise."""
-        if self._unseen:
-            cause = str(self.error)
+        if self._unseen is not None:
             self._counted_in = unseen = self.reporter.unseen
-            unseen[cause] = unseen.get(cause, 0) + self._unseen
+            for cause, count in self._unseen.items():
+                unseen[cause] = unseen.get(cause, 0) + count
+
+    def error_of(self, index: int) -> DeliveryError | None:
+        if self.parts is None or index not in self.parts:
+            return self.error
+        outcome = self.parts[index]
+        return outcome if isinstance(outcome, DeliveryError) else None
 
     def receipt(self, index: int, timestamp_ms: int) -> Receipt:
+        if self.parts is not None and isinstance(part := self.parts.get(index), tuple):
+            return part[1].receipt(self.topic, part[0], part[2], timestamp_ms)
         assert self._ack is not None and self._queue is not None
         index += self._first_index
         if isinstance(self._ack, int):
             return Receipt(self.topic, self._queue.id, self._ack + index, timestamp_ms)
         return self._ack.receipt(self.topic, self._queue, index, timestamp_ms)
 
-    def mark_one_seen(self) -> None:
-        """Somebody has learnt that one more of the records failed."""
-        self._unseen -= 1
-        if self._counted_in is not None:
-            self._counted_in[str(self.error)] -= 1
+    def mark_seen(self, error: DeliveryError) -> None:
+        """Somebody has learnt that one more of the records failed in this way."""
+        if self._unseen is not None and str(error) in self._unseen:
+            self._unseen[str(error)] -= 1
+            if self._counted_in is not None:
+                self._counted_in[str(error)] -= 1
 
     def add_wake(self, wake: Wake) -> None:
         if self._wakes is None:
@@ -157,7 +175,18 @@ class Completion:
                 self.reporter.uncounted.remove(self)
                 self.count_unseen()
 
+    def _note_unseen(self, error: DeliveryError, record_count: int) -> None:
+        self._unseen = self._unseen or {}
+        self._unseen[str(error)] = self._unseen.get(str(error), 0) + record_count
+
     def _announce(self) -> None:
+        if self._unseen is not None:
+            if self._calls is None:
+                self.count_unseen()
+            else:
+                self.reporter.uncounted.add(self)
+                self._calls.append((Completion._count_after_callbacks, self))
+                self.reporter.budget.spend_on_callbacks(self._call_cost)  # each call is refunded
         self.done = True
         if self._calls is not None:
             self.reporter.callbacks.put(self._calls, self._call_cost, self._depth)

@@ -13,7 +13,7 @@ cdef class Delivery:
     cdef Delivery _bind(self, Completion completion, int index, long long timestamp_ms)
     cpdef _follow(self, Delivery placed)
     cdef _hover(self)
-    cdef _mark_seen(self)
+    cdef _mark_seen(self, error)
 
 
 cdef bint _is_from_asyncio_wait(fn) except -1

@@ -57,10 +57,10 @@ class Delivery:
             partial(self._wait, deadline=deadline_after(timeout))
         ):
             raise WaitTimeoutError(f"the record is still on its way after {timeout} s")
-        error = self._completion.error
+        error = self._completion.error_of(self._index)
         if error is not None and not self._completion.reporter.inherited:
             with self._completion.reporter.lock:
-                self._mark_seen()
+                self._mark_seen(error)
         return error
 
     def add_done_callback(self, fn: Callable[["Delivery"], object]) -> None:
@@ -118,8 +118,8 @@ class Delivery:
     def __repr__(self) -> str:
         if not self._completion.done:
             return f"<Delivery to {self._completion.topic!r}: pending>"
-        if self._completion.error is not None:
-            return f"<Delivery to {self._completion.topic!r}: {self._completion.error}>"
+        if (error := self._completion.error_of(self._index)) is not None:
+            return f"<Delivery to {self._completion.topic!r}: {error}>"
         return f"<Delivery: {self._completion.receipt(self._index, self._timestamp_ms)}>"
 
     def _bind(self, completion: Completion, index: int, timestamp_ms: int) -> "Delivery":
@@ -170,10 +170,10 @@ class Delivery:
             with reporter.lock:
                 self._completion.remove_wake(bell.ring)
 
-    def _mark_seen(self) -> None:
+    def _mark_seen(self, error: DeliveryError) -> None:
         if not self._seen:
             self._seen = True
-            self._completion.mark_one_seen()
+            self._completion.mark_seen(error)
 
     def _refuse_inherited(self) -> None:
         if not self._completion.done:

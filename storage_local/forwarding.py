@@ -6,7 +6,7 @@ Retention can run in any process, so this is read from the files and not asked o
 import hashlib
 import os
 import struct
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from crc32c import crc32c
 
@@ -17,10 +17,17 @@ if TYPE_CHECKING:
 
 SETTINGS = "spool/spool.json"
 POSITIONS = "spool/positions"
+#: Under POSITIONS. A store that is not a spool has a directory of positions here for each cluster.
+CLUSTERS = "clusters"
 
-_FORMAT = 1
-_FIELDS = struct.Struct(">B8s8sqqhi")
-POSITION_SIZE = _FIELDS.size + 4
+#: A position's size in each format. Both start with these fields and end with a CRC-32C.
+POSITION_SIZES = {1: 43, 2: 128}
+POSITION_SIZE = POSITION_SIZES[2]
+_START = struct.Struct(">B8s8sq")  # format; fingerprints of the topic and the cluster; offset
+
+
+def is_spool(root: str | os.PathLike[str]) -> bool:
+    return os.path.exists(os.path.join(root, SETTINGS))
 
 
 def is_forwarded(topic: Topic) -> bool:
@@ -32,28 +39,19 @@ def fingerprint(name: str) -> bytes:
     return hashlib.sha256(name.encode(errors="replace")).digest()[:8]
 
 
-def pack_position(*fields: bytes | int) -> bytes:
-    """The topic's and the cluster's fingerprints, the offset, producer id, epoch and sequence."""
-    data = _FIELDS.pack(_FORMAT, *fields)
-    return data + crc32c(data).to_bytes(4)
-
-
-def unpack_position(data: bytes) -> tuple[Any, ...] | None:
-    """What `pack_position` took, or None if the bytes are damaged."""
-    if len(data) != POSITION_SIZE or crc32c(data[:-4]).to_bytes(4) != data[-4:]:
-        return None
-    return _FIELDS.unpack_from(data)[1:] if data[0] == _FORMAT else None
+def is_sound_position(data: bytes) -> bool:
+    """Whether the bytes begin with a whole position."""
+    size = POSITION_SIZES.get(data[0], 0) if data else 0
+    return 0 < size <= len(data) and crc32c(data[: size - 4]).to_bytes(4) == data[size - 4 : size]
 
 
 def saved_offset(store: "StoreReader", name: str, partition: int) -> int:
-    """The highest offset that a forwarding position has saved for a partition, or 0."""
+    """The highest offset that has been forwarded from a partition to any cluster, or 0."""
     site = store._live_layout.site
-    path = os.path.join(site.root, POSITIONS, f"{name}-{partition}")
-    try:
-        fields = unpack_position(site.fs.read(path, 0, POSITION_SIZE))
-    except (FileNotFoundError, NotADirectoryError):
-        return 0
-    return int(fields[2]) if fields and fields[0] == fingerprint(store.topic(name).id) else 0
+    positions = os.path.join(site.root, POSITIONS)
+    clusters = os.path.join(positions, CLUSTERS)
+    directories = [positions, *(os.path.join(clusters, each) for each in site.fs.names(clusters))]
+    return max(_offset_in(store, directory, name, partition) for directory in directories)
 
 
 def first_offset_needed(store: "StoreReader", name: str, partition: int) -> int | None:
@@ -61,14 +59,22 @@ def first_offset_needed(store: "StoreReader", name: str, partition: int) -> int 
     site = store._live_layout.site
     if site.fs.size(os.path.join(site.root, SETTINGS)) is None:
         return None
-    if not is_forwarded(topic := store.topic(name)):
+    if not is_forwarded(store.topic(name)):
         return None
-    path = os.path.join(site.root, POSITIONS, f"{name}-{partition}")
+    directory = os.path.join(site.root, POSITIONS)
+    if offset := _offset_in(store, directory, name, partition):
+        # Or power loss could put the position behind a deletion.
+        site.fs.sync(os.path.join(directory, f"{name}-{partition}"))
+    return offset
+
+
+def _offset_in(store: "StoreReader", directory: str, name: str, partition: int) -> int:
+    path = os.path.join(directory, f"{name}-{partition}")
     try:
-        fields = unpack_position(site.fs.read(path, 0, POSITION_SIZE))
-    except FileNotFoundError:
+        data = store._live_layout.site.fs.read(path, 0, POSITION_SIZE)
+    except (FileNotFoundError, NotADirectoryError):
         return 0
-    if not fields or fields[0] != fingerprint(topic.id):
+    if not is_sound_position(data):
         return 0
-    site.fs.sync(path)  # or power loss could put the position behind a deletion
-    return int(fields[2])
+    _, topic, _, offset = _START.unpack_from(data)
+    return int(offset) if topic == fingerprint(store.topic(name).id) else 0

@@ -2,7 +2,7 @@ import os
 import signal
 
 from tests.support.kafka import kafka  # noqa: F401
-from tests.support.kafka_fake import fake_kafka  # noqa: F401
+from tests.support.kafka_fake import any_fake, fake_kafka  # noqa: F401
 
 
 def pytest_configure():

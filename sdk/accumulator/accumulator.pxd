@@ -17,6 +17,7 @@ cdef class Accumulator:
     cdef readonly Py_ssize_t batch_size
     cdef object _codec, _buffers
     cdef long long _serial
+    cdef bint _marks_batches, _keeps_choices
     cdef readonly Budget budget
     cdef readonly Reporter reporter
     cdef readonly Tally tally
@@ -38,3 +39,8 @@ cdef class Accumulator:
     cpdef bint flush(self) except -1
     cpdef note_shortage(self)
     cpdef release(self, ProducerBatch batch)
+    @cython.locals(delivery=Delivery)
+    cdef Delivery _add(self, ProducerBatch batch, Draft draft)
+
+
+cdef bint _is_chosen(Draft draft) except -1

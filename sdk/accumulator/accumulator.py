@@ -1,6 +1,6 @@
 """The way in: records join open batches, and batches close. dispatcher.py is the way out."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from math import inf
 from random import Random
 
@@ -11,8 +11,7 @@ from ..completion import Completion, Reporter
 from ..config.producer import Config
 from ..delivery import Delivery, new_delivery
 from ..errors import TargetError
-from ..routing.queue import Queue
-from ..transport.base import Limits
+from ..transport.base import Limits, Routed
 from .batch import ProducerBatch
 from .budget import Budget, Claim
 from .buffers import Buffers, HeapBuffers
@@ -44,6 +43,8 @@ class Accumulator:
         self._codec = codec if codec.id and limits.takes_compressed_batches else None
         self._buffers: Buffers = buffers or HeapBuffers(self.batch_size, config.buffer_memory)
         self._serial = 0
+        self._marks_batches = limits.marks_batches
+        self._keeps_choices = limits.keeps_choices
 
         self.budget = Budget(config.buffer_memory)
         self.reporter = Reporter(self.budget)
@@ -72,12 +73,14 @@ class Accumulator:
 
     def append(self, topic: Topic, draft: Draft) -> Delivery | None:
         """Add a record to an open batch. None means that it needs a new one: see `admit`."""
+        if self._marks_batches and _is_chosen(draft):
+            topic.mark(draft)
         while True:
             lane = topic.lane_for(draft)
             batch = lane.open
             if batch is None:
                 return None
-            delivery = None if draft.alone else batch.append(draft)
+            delivery = None if draft.alone or draft.mark != batch.mark else self._add(batch, draft)
             if delivery is None or batch.builder.size >= self.batch_size:
                 self.close(lane, FULL)  # this may move the sticky lane on, hence the loop
             if delivery is not None:
@@ -102,7 +105,9 @@ class Accumulator:
 
     def open_batch(self, lane: Lane, draft: Draft, capacity: int, now: float) -> Delivery | None:
         try:
-            slot = self._buffers.reserve(capacity, draft.topic, lane.queue.id, draft.timestamp_ms)
+            slot = self._buffers.reserve(
+                capacity, draft.topic, lane.log, draft.timestamp_ms, draft.mark
+            )
         except StoreError as error:
             raise TargetError(f"the journal cannot take the record: {error}") from error
         if slot is None:
@@ -110,7 +115,8 @@ class Accumulator:
         try:
             completion = Completion(self.reporter, draft.topic)
             batch = ProducerBatch(lane, slot, completion, self._codec, capacity + BATCH_OVERHEAD)
-            delivery = batch.append(draft)
+            batch.mark = draft.mark
+            delivery = self._add(batch, draft)
             self._serial += 1
             batch.serial = self._serial
             batch.created = now
@@ -171,9 +177,21 @@ class Accumulator:
         if batch is self.just_filled:
             self.just_filled = None
 
-    def set_queues(
-        self, topic: Topic, queues: Sequence[Queue], avoided: Collection[str] = ()
-    ) -> None:
-        topic.set_queues(queues, avoided)
+    def set_route(self, topic: Topic, route: Routed, avoided: Collection[str] = ()) -> None:
+        if route.generation != topic.generation:
+            for lane in topic.lanes():
+                if lane.open is not None:
+                    self.close(lane, FLUSH)
+        topic.set_route(route, avoided)
         topic.routed = not topic.parked
         self.due = -inf
+
+    def _add(self, batch: ProducerBatch, draft: Draft) -> Delivery | None:
+        delivery = batch.append(draft)
+        if self._keeps_choices and delivery is not None and _is_chosen(draft):
+            batch.keep_choice(draft)
+        return delivery
+
+
+def _is_chosen(draft: Draft) -> bool:
+    return draft.partition >= 0 or draft.choice is not None

@@ -20,6 +20,8 @@ cdef class ProducerBatch:
     cdef Py_ssize_t _capacity
     cdef readonly bytearray compressed
     cdef public long long cost, serial, attempts
+    cdef public int mark
+    cdef readonly list choices
     cdef public double created, ready_at, shipped_at
     cdef public bint pinned, on_the_wire, in_doubt
 
@@ -27,6 +29,7 @@ cdef class ProducerBatch:
     cpdef Delivery append(self, Draft draft)
     @cython.locals(builder=BatchBuilder, most=Py_ssize_t, index=Py_ssize_t)
     cpdef Delivery append_with_room_to_spare(self, long long timestamp_ms, bytes key, bytes value)
+    cpdef keep_choice(self, Draft draft)
     cpdef records(self)
     cpdef compress(self, bint keep_gil=*)
     cpdef seal(self, producer_id=*, epoch=*, sequence=*)

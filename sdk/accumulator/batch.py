@@ -40,6 +40,11 @@ class ProducerBatch:
         self.queue: Queue = lane.queue
         self.pinned: bool = lane.pinned
 
+        self.mark = 0
+        #: By index, as far as any record has one: True for a record that named its partition,
+        #: its selector and the argument for that, or None.
+        self.choices: list[Any] | None = None
+
         self.serial = 0
         self.created = 0.0
         #: When its linger, its backoff or its loan to a thread that compresses it ends.
@@ -59,6 +64,11 @@ class ProducerBatch:
     @property
     def record_count(self) -> int:
         return self.builder.record_count
+
+    @property
+    def unsettled_count(self) -> int:
+        """The records that have no outcome of their own."""
+        return self.builder.record_count - len(self.completion.parts or ())
 
     @property
     def size(self) -> int:
@@ -81,6 +91,15 @@ class ProducerBatch:
             return None
         return new_delivery(self.completion, index, draft.timestamp_ms)
 
+    def keep_choice(self, draft: Draft) -> None:
+        """Remember how the newest record was placed."""
+        if self.choices is None:
+            self.choices = []
+        while len(self.choices) < self.builder.record_count - 1:
+            self.choices.append(None)
+        choice = draft.choice
+        self.choices.append(True if choice is None else (choice.selector, choice.arg))
+
     def append_with_room_to_spare(
         self, timestamp_ms: int, key: bytes | None, value: bytes
     ) -> Delivery | None:
@@ -88,7 +107,7 @@ class ProducerBatch:
         builder = self.builder
         most = len(value) + (0 if key is None else len(key)) + _MOST_FRAMING
         index = builder.record_count
-        if builder.size + most >= self._capacity:
+        if builder.size + most >= self._capacity or self.mark:
             return None
         if not builder.append(timestamp_ms, key, value, _NO_HEADERS):
             return None

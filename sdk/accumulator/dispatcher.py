@@ -10,7 +10,7 @@ from ..config.producer import Config
 from ..errors import DeliveryError, Outcome
 from ..routing.avoidance import BrokerAvoidance
 from ..routing.backoff import Backoff
-from ..transport.base import Delivered, Failed, Shipment
+from ..transport.base import Delivered, Failed, PartDelivered, PartFailed, Retrying, Shipment
 from .accumulator import Accumulator
 from .batch import ProducerBatch
 from .lane import Lane
@@ -46,9 +46,14 @@ class Dispatcher:
                 self._leave_bad_broker(lane, now)
             if lane.is_empty():
                 del accumulator.active[lane]
+                if lane.generation != lane.topic.generation:
+                    lane.topic.retired.remove(lane)
         shipments = []
         for lane in accumulator.active:
             if not lane.waiting:
+                continue
+            retired = lane.topic.retired
+            if retired and lane.generation != retired[0].generation:
                 continue
             if not lane.queue.available:
                 self.stale_topics.add(lane.topic.name)
@@ -102,16 +107,33 @@ class Dispatcher:
                 self._accumulator.release(batch)
         if event.batches:
             self.stale_topics.add(event.batches[0].topic)
-            if self._avoidance is not None and event.retriable:
-                self._avoidance.observe_failure(event.batches[0].queue.broker, now)
-                self._note_penalty(event.batches[0].queue.broker, now)
+            if event.retriable:
+                self._note_failure(event.batches[0].queue.broker, now)
+
+    def progressed(self, event: Retrying | PartDelivered | PartFailed, now: float) -> None:
+        """Take news of a batch that stays in flight."""
+        batch, tally = event.batch, self._accumulator.tally
+        if batch.finished:
+            return
+        if isinstance(event, PartDelivered):
+            tally.records += len(event.indexes)
+            batch.completion.succeed_in_part(event.indexes, event.queue, event.ack)
+        elif isinstance(event, PartFailed):
+            tally.failed += len(event.indexes)
+            outcome = Outcome.MAY_BE_WRITTEN if event.may_be_written else Outcome.NOT_WRITTEN
+            error = DeliveryError(event.reason, outcome)._caused_by(event.cause)
+            batch.completion.fail_in_part(event.indexes, error)
+        else:
+            tally.retried += event.record_count
+            batch.lane.trouble = event.reason
+            self._note_failure(batch.queue.broker, now)
 
     def fail(self, batch: ProducerBatch, error: DeliveryError) -> None:
         if error.outcome is not Outcome.IN_JOURNAL:
             batch.slot.disown()  # before anyone is told, or a crash now would replay it
-        self._accumulator.tally.failed += batch.builder.record_count
+        self._accumulator.tally.failed += batch.unsettled_count
         _charge_callbacks(batch)
-        batch.completion.fail(error, batch.builder.record_count)
+        batch.completion.fail(error, batch.unsettled_count)
 
     def _take_ready(self, lane: Lane, now: float, lead: float, short: bool) -> list[ProducerBatch]:
         taken = []
@@ -137,7 +159,7 @@ class Dispatcher:
         moves = not lane.pinned and lane.topic.has_other_broker(batch.failed_on)
         batch.ready_at = now if moves else now + self.backoff.after(batch.attempts)
         lane.returned.append(batch)
-        self._accumulator.tally.retried += batch.builder.record_count
+        self._accumulator.tally.retried += batch.unsettled_count
 
     def _leave_bad_broker(self, lane: Lane, now: float) -> None:
         head = lane.waiting[0]
@@ -156,6 +178,11 @@ class Dispatcher:
             batch.ready_at = min(batch.ready_at, now)  # the refuge has not earned a backoff
         refuge.merge(batches)
         self._accumulator.active[refuge] = None
+
+    def _note_failure(self, broker: str, now: float) -> None:
+        if self._avoidance is not None:
+            self._avoidance.observe_failure(broker, now)
+            self._note_penalty(broker, now)
 
     def _note_penalty(self, broker: str, now: float) -> None:
         assert self._avoidance is not None

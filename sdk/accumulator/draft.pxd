@@ -12,6 +12,7 @@ cdef class Draft:
     cdef public Py_ssize_t partition
     cdef public object choice, deferral
     cdef public bint alone
+    cdef public int mark
 
     cdef Draft _fill(self, str topic, bytes value, bytes key, bytes headers, long long timestamp_ms)
 

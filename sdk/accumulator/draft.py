@@ -3,6 +3,7 @@
 from storage_local.records.builder import lone_batch_size
 
 from ..message import Delay, Half, Message
+from ..routing import hints
 from ..routing.choice import Choice
 
 try:
@@ -16,8 +17,8 @@ except ImportError:
 @cython.cclass
 class Draft:
     __slots__ = (
-        "alone", "choice", "deferral", "headers", "key", "partition", "size", "timestamp_ms",
-        "topic", "value",
+        "alone", "choice", "deferral", "headers", "key", "mark", "partition", "size",
+        "timestamp_ms", "topic", "value",
     )  # fmt: skip
 
     def _fill(
@@ -37,7 +38,14 @@ class Draft:
         self.alone = False
         #: Set if the transport must first turn it into a record that readers do not see yet.
         self.deferral: tuple[Message, Delay | Half] | None = None
+        #: For a spool: how it is placed. A batch holds records of one mark.
+        self.mark = 0
         return self
+
+    def add_hint(self, hint: bytes) -> None:
+        self.headers = hints.appended(self.headers, hint)
+        self.size = lone_batch_size(self.key, self.value, self.headers)
+        self.mark = hints.HINTED
 
 
 def new_draft(

@@ -8,7 +8,7 @@ cdef class Lane:
     cdef readonly object topic, waiting, in_flight
     cdef public object queue, trouble
     cdef readonly bint pinned
-    cdef readonly Py_ssize_t window
+    cdef readonly Py_ssize_t window, generation, log
     cdef public ProducerBatch open
     cdef readonly list returned
 

@@ -22,6 +22,9 @@ class Lane:
         #: False if its batches may be retried on another broker.
         self.pinned = pinned
         self.window = window
+        self.generation: int = topic.generation
+        #: The partition of the store that takes its batches, where there is one.
+        self.log: int = topic.first_log + queue.id
         self.waiting: deque[ProducerBatch] = deque()
         #: The last of `waiting`, for as long as it takes records.
         self.open: ProducerBatch | None = None

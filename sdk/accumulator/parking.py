@@ -38,6 +38,8 @@ class Parking:
         self._budget = accumulator.budget
         #: The topics with parked records, and whether a flush waits for them.
         self.topics: dict[Topic, bool] = {}
+        #: The names of those that the sender has yet to ask about. It empties this.
+        self.unasked: list[str] = []
 
     def park(
         self, topic: Topic, draft: Draft, now: float, claim: Claim | None = None
@@ -55,6 +57,7 @@ class Parking:
         topic.parked.append(parked)
         if topic not in self.topics:
             self.topics[topic] = False
+            self.unasked.append(topic.name)
             self._accumulator.oldest = min(self._accumulator.oldest, now)
             self._accumulator.due = -inf  # the sender must ask for the route, and keep the deadline
         if claim is not None:
@@ -73,9 +76,9 @@ class Parking:
         self._budget.refund(0)
         flushing = self.topics.pop(topic, False)
         topic.routed = True
-        for lane in self._accumulator.active:
+        for lane in topic.lanes():
             # A new record in one of these batches would inherit an old record's deadline.
-            if lane.topic is topic and lane.open and (flushing or lane.open.ready_at <= now):
+            if lane.open and (flushing or lane.open.ready_at <= now):
                 self._accumulator.close(lane, FLUSH if flushing else LINGER)
 
     def fail(self, topic: Topic, error: DeliveryError, accepted_by: float = inf) -> None:

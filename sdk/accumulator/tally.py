@@ -21,6 +21,8 @@ class Tally:
         size = batch.builder.size if batch.compressed is None else len(batch.compressed)
         self.batches += 1
         self.records += batch.builder.record_count
+        if batch.completion.parts is not None:  # those have been counted
+            self.records -= len(batch.completion.parts)
         self._raw_bytes += batch.builder.size
         self._bytes += size
         self._largest = max(self._largest, size)

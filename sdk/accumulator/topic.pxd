@@ -12,7 +12,9 @@ cdef class Topic:
     cdef readonly tuple queues, healthy
     cdef readonly object parked
     cdef public bint routed
-    cdef public object guessed
+    cdef readonly bint is_guess
+    cdef readonly Py_ssize_t generation, first_log
+    cdef readonly list retired
     cdef readonly Lane sticky
     cdef object _limits
     cdef list _by_partition
@@ -23,6 +25,7 @@ cdef class Topic:
     cpdef Lane lane_for(self, Draft draft)
     @cython.locals(lane=Lane)
     cpdef ProducerBatch usual_batch(self, bytes key)
+    cpdef mark(self, Draft draft)
     cdef Lane _lane_for_key(self, bytes key)
     cpdef sticky_batch_closed(self, long long size, long long batch_size)
     cdef Lane _unpinned_lane(self, queue)

@@ -11,10 +11,12 @@ from typing import TYPE_CHECKING
 
 from attrs import evolve
 
-from ..errors import InvalidValueError, TargetError
+from ..errors import InvalidValueError
+from ..routing import hints
+from ..routing.choice import Choice
 from ..routing.murmur2 import partition_for_key
 from ..routing.queue import ANY_QUEUE, Queue
-from ..transport.base import Limits
+from ..transport.base import Limits, Routed
 from .batch import ProducerBatch
 from .draft import Draft
 from .lane import Lane
@@ -33,8 +35,11 @@ class Topic:
         self.parked: deque[Parked] = deque()
         #: False while records must park: there is no route, or older records are still parked.
         self.routed = False
-        #: Why keys and selectors cannot be trusted with `queues` yet, if they cannot.
-        self.guessed: str | None = None
+        #: As in Routed.
+        self.generation = self.first_log = 0
+        self.is_guess = False
+        #: The lanes of earlier generations that still hold batches, oldest first.
+        self.retired: list[Lane] = []
         self.sticky: Lane | None = None
         self._limits = limits
         self._by_partition: list[Lane] = []
@@ -42,7 +47,17 @@ class Topic:
         self._turn = self._refuges = first_turn
         self._sticky_bytes = 0
 
-    def set_queues(self, queues: Sequence[Queue], avoided: Collection[str]) -> None:
+    def lanes(self) -> Collection[Lane]:
+        """Those that take records."""
+        return self._lanes.values()
+
+    def set_route(self, route: Routed, avoided: Collection[str]) -> None:
+        """If the generation changes, no lane may have an open batch."""
+        queues = route.queues
+        self.is_guess |= route.is_guess  # first and last, because `choose` takes no lock
+        if route.generation != self.generation:
+            self._retire_lanes()
+            self.generation, self.first_log = route.generation, route.first_log
         for lane in self._lanes.values():
             if lane.queue.available:  # unless the loop below finds it again
                 lane.queue = evolve(lane.queue, available=False)
@@ -52,6 +67,27 @@ class Topic:
         self._by_partition = [self._lanes[self._identity(queue, True)] for queue in queues]
         self._find_healthy(queues, avoided)
         self.queues = tuple(queues)
+        self.is_guess = route.is_guess
+
+    def choose(self, choice: Choice) -> None:
+        """Call a record's selector. That is the user's code, so do not hold the lock."""
+        if self.is_guess:
+            choice.guess(self.queues)
+        else:
+            choice.make(self.queues, self.healthy)
+
+    def mark(self, draft: Draft) -> None:
+        """For a spool: note how a record that has a partition or a selector is placed."""
+        if draft.mark == hints.HINTED:
+            return
+        if draft.choice is None:
+            draft.mark = hints.PINNED
+            if self.is_guess and draft.partition >= len(self.queues):
+                draft.add_hint(hints.for_partition(draft.partition))
+        elif draft.choice.hint is not None:
+            draft.add_hint(draft.choice.hint)
+        else:
+            draft.mark = hints.BY_KEY if draft.choice.is_by_key else hints.PINNED
 
     def avoid(self, avoided: Collection[str]) -> None:
         if self.queues:
@@ -59,17 +95,13 @@ class Topic:
 
     def lane_for(self, draft: Draft) -> Lane:
         count = len(self._by_partition)
-        if self.guessed is not None and (
-            draft.key is not None or draft.choice is not None or draft.partition >= count
-        ):
-            raise TargetError(self.guessed)
         if draft.partition >= 0:
-            if draft.partition >= count:
+            if draft.partition >= count and not self.is_guess:
                 raise InvalidValueError(
                     f"partition {draft.partition} is unknown: topic {self.name!r} has "
                     + ("only partition 0" if count == 1 else f"partitions 0 to {count - 1}")
                 )
-            return self._by_partition[draft.partition]
+            return self._by_partition[draft.partition % count]
         if draft.choice is not None:
             queue = draft.choice.queue
             if queue is not ANY_QUEUE:
@@ -89,7 +121,7 @@ class Topic:
 
     def usual_batch(self, key: bytes | None) -> ProducerBatch | None:
         """The open batch for a record with no partition or selector, if that needs no thought."""
-        if not self.routed or self.guessed is not None:
+        if not self.routed:
             return None
         lane = self.sticky if key is None else self._lane_for_key(key)
         return None if lane is None else lane.open
@@ -115,6 +147,13 @@ class Topic:
                 self._refuges += 1  # not `_turn`, which would make the sticky lane skip queues
                 return self._unpinned_lane(others[self._refuges % len(others)])
         return self.lane_away_from(brokers[1:]) if len(brokers) > 1 else None
+
+    def _retire_lanes(self) -> None:
+        for lane in self._lanes.values():
+            if not lane.is_empty():
+                lane.queue = evolve(lane.queue, available=True)  # the transport finds them a place
+                self.retired.append(lane)
+        self._lanes, self.sticky = {}, None
 
     def _lane_for_key(self, key: bytes) -> Lane:
         return self._by_partition[partition_for_key(key, len(self._by_partition))]

@@ -1,18 +1,24 @@
 """`forebay forward`: ship a store or a spool to Kafka."""
 
+import math
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack
 from typing import Any
 
 import click
 
-from storage_local import StoreError
+from storage_local import Store, StoreError
+from storage_local.forwarding import is_spool
 
 from ..config.build import build_config
-from ..transport.kafka.settings import make_settings
+from ..transport.kafka.failure import Failure
+from ..transport.kafka.settings import Settings, make_settings
 from ..transport.spool.backlog import Backlog
+from ..transport.spool.binding import Binding, WrongClusterError
 from ..transport.spool.directory import SpoolDirectory
+from ..transport.spool.lookup import identify
+from ..transport.spool.refusals import Refusals
 from ..transport.spool.service import ForwardingService, check_forwardable
 from ..transport.targets import parse_addresses
 from .options import connection_options, resolve_options
@@ -23,19 +29,38 @@ from .stores import counted, open_directory
 _LOOK_EVERY = 0.05
 _ORPHANS_EVERY = 2.0
 _PATIENCE_WHEN_REFUSED = 1.0  # other partitions may still be flowing
+_WARN_AFTER = 3.0
+_WARN_EVERY = 60.0
 
 
 @click.command(short_help="Send a store or a spool to Kafka.")
 @click.argument("directory", metavar="DIR")
 @click.argument("target")
 @click.option("-f", "--follow", is_flag=True, help="Keep forwarding new records until interrupted.")
+@click.option(
+    "--keep-partitions",
+    is_flag=True,
+    help="Send each record to the partition that it has in DIR, even if the counts differ.",
+)
+@click.option(
+    "--rebind", is_flag=True, help="Move a spool, and the records in it, to another cluster."
+)
 @click.option("-q", "--quiet", is_flag=True, help="Show no progress and no summary.")
 @connection_options
-def forward(directory: str, target: str, follow: bool, quiet: bool, **given: Any) -> None:
+def forward(
+    directory: str,
+    target: str,
+    follow: bool,
+    keep_partitions: bool,
+    rebind: bool,
+    quiet: bool,
+    **given: Any,
+) -> None:
     """Send the store or spool in DIR to TARGET, which is kafka://host:port.
 
-    Each record goes to the topic and partition that it has in DIR, in order. A later run resumes
-    where this one stops. A spool deletes what has been forwarded; any other store keeps it.
+    Each record keeps its topic. It keeps its partition too, unless Kafka's topic has another number
+    of them: then it is placed by its key. A later run to the same cluster resumes where this one
+    stops. A spool deletes what has been forwarded; any other store keeps it.
     """
     if not target.startswith("kafka://"):
         raise click.UsageError("TARGET must be kafka://host:port")
@@ -43,21 +68,33 @@ def forward(directory: str, target: str, follow: bool, quiet: bool, **given: Any
     settings = make_settings(parse_addresses(target.removeprefix("kafka://")), config)
     check_forwardable(settings)
     started = time.monotonic()
-    with open_directory(directory) as store:
-        spool = SpoolDirectory(store)
-        spool.create()
+    with open_directory(directory) as store, ExitStack() as stack:
+        if is_spool(store.path):
+            if keep_partitions:
+                raise click.UsageError("a spool keeps the partitions that were named, by itself")
+            SpoolDirectory(store).create()
+            binding = Binding(SpoolDirectory(store), settings)
+            binding.join(rebind)
+            stack.callback(binding.leave)
+        elif rebind:
+            raise click.UsageError("--rebind is for a spool; any other store can go to any cluster")
         store.finish_journals()
-        refused_before = spool.refused_count()
-        watch = _Watch(spool)
-        service = ForwardingService(str(store.path), settings, config, warn)
-        try:
-            with progress_bar(None if follow else watch.total, not quiet, " records") as advance:
-                if follow:
-                    watch.for_ever(advance)
-                watch.until_done(advance, service, config.delivery_timeout)
-        finally:
-            service.stop(timeout=1 if watch.left else None)
-        refused = spool.refused_count() - refused_before
+        while True:  # again if another cluster takes the place of the one that we follow to
+            spool = _open(store, settings, math.inf if follow else config.delivery_timeout)
+            watch = _Watch(spool)
+            service = ForwardingService(spool, settings, config, warn, keep_partitions)
+            try:
+                with progress_bar(
+                    None if follow else watch.total, not quiet, " records"
+                ) as advance:
+                    if not follow:
+                        watch.until_done(advance, service, config.delivery_timeout)
+                        break
+                    watch.until_replaced(advance, service)
+            finally:
+                service.stop(timeout=1 if watch.left else None)
+        refusals = Refusals(store.path)
+        refused = refusals.take_unreported()
     if not quiet:
         records = counted(service.stored_records, "record")
         seconds = time.monotonic() - started
@@ -65,16 +102,36 @@ def forward(directory: str, target: str, follow: bool, quiet: bool, **given: Any
         if watch.total and not service.has_forwarded:
             summary = f"another process forwarded the backlog in {seconds:.2f} s"
         click.echo(summary)
+    if service.possible_duplicates:
+        warn(f"Kafka may have {counted(service.possible_duplicates, 'record')} twice")
     if refused:
         records = counted(refused, "record")
-        raise click.ClickException(f"Kafka refused {records}, now in {spool.refused_path}")
+        raise click.ClickException(f"Kafka refused {records}, now in {refusals.path}")
+
+
+def _open(store: Store, settings: Settings, patience: float) -> SpoolDirectory:
+    """A store that is not a spool has positions for each cluster, so ask which this is."""
+    if is_spool(store.path):
+        return SpoolDirectory(store)
+    deadline, wait = time.monotonic() + patience, _WARN_AFTER
+    while isinstance(
+        found := identify(settings, min(wait, deadline - time.monotonic()), retry=True), Failure
+    ):
+        if time.monotonic() >= deadline or (not found.retriable and patience < math.inf):
+            raise click.ClickException(f"{found.reason}; nothing was forwarded")
+        warn(found.reason)
+        time.sleep(0 if found.retriable else _WARN_AFTER)
+        wait = _WARN_EVERY
+    spool = SpoolDirectory(store, found[0])
+    spool.create()
+    return spool
 
 
 class _Watch:
     """Reads progress from disk, so it also shows that of a forwarder in another process."""
 
     def __init__(self, spool: SpoolDirectory) -> None:
-        self._store = spool.store
+        self._spool = spool
         self._backlog = Backlog(spool)
         self._goal = self._backlog.goal()
         self.total = self.left = self._backlog.records_before(self._goal)
@@ -82,36 +139,35 @@ class _Watch:
     def until_done(
         self, advance: Callable[[int], object], service: ForwardingService, patience: float
     ) -> None:
-        progressed = time.monotonic()
-        while self.left or self._backlog.has_gap(self._goal):
-            if self._look(advance):
-                progressed = time.monotonic()
+        progressed, pause = time.monotonic(), _LOOK_EVERY
+        while not self._backlog.is_reached(self._goal):
+            time.sleep(pause)
+            began, before = time.monotonic(), self.left
+            self.left = self._backlog.records_before(self._goal)
+            now = time.monotonic()
+            pause = max(_LOOK_EVERY, 20 * (now - began))  # a look costs more with more topics
+            advance(max(before - self.left, 0))
+            if self.left < before:
+                progressed = now
             troubles = sorted(service.troubles, key=lambda trouble: trouble.retriable)
             is_refused = bool(troubles) and not troubles[0].retriable
-            if time.monotonic() - progressed > (_PATIENCE_WHEN_REFUSED if is_refused else patience):
+            if now - progressed > (_PATIENCE_WHEN_REFUSED if is_refused else patience):
                 why = troubles[0].reason if troubles else "no progress within delivery_timeout_ms"
                 records = counted(self.left, "record")
                 raise click.ClickException(f"{why}; {records} left to forward")
+        self.left = 0
 
-    def for_ever(self, advance: Callable[[int], object]) -> None:
-        while True:
+    def until_replaced(self, advance: Callable[[int], object], service: ForwardingService) -> None:
+        """For ever, unless the store needs the positions of another cluster."""
+        shown = 0
+        while self._spool.cluster_id is None or not any(
+            isinstance(trouble.cause, WrongClusterError) for trouble in service.troubles
+        ):
             for _ in range(round(_ORPHANS_EVERY / _LOOK_EVERY)):
-                with suppress(StoreError):  # the forwarder meets it too, and reports it
-                    self._look(advance)
-                    if not self.left:
-                        self._extend_goal()
+                time.sleep(_LOOK_EVERY)
+                shown, before = service.stored_records, shown
+                advance(shown - before)
             try:
-                self._store.finish_journals()
+                self._spool.store.finish_journals()
             except StoreError as error:
                 warn(f"cannot finish a dead writer's journal yet: {error}")
-
-    def _extend_goal(self) -> None:
-        old, self._goal = self._goal, self._backlog.goal()
-        self.left = max(sum(self._goal.values()) - sum(old.values()), 0)
-
-    def _look(self, advance: Callable[[int], object]) -> int:
-        """Returns the records forwarded since the last look."""
-        time.sleep(_LOOK_EVERY)
-        before, self.left = self.left, self._backlog.records_before(self._goal)
-        advance(max(before - self.left, 0))
-        return before - self.left

@@ -4,7 +4,7 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -85,7 +85,7 @@ def produce(
 
     # A service manager's stop should deliver what was read, as the end of the input does.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    bad_line = None
+    bad_line = producer = None
     started = time.perf_counter()
     try:
         with (
@@ -100,6 +100,8 @@ def produce(
             except BadLineError as error:
                 bad_line = error  # held until closing has shown that the earlier lines arrived
     except UndeliveredError as undelivered:
+        if producer and options.get("spool") and not quiet:
+            click.echo(_spool_summary(producer.metrics(), undelivered))
         if bad_line:
             raise click.ClickException(f"{bad_line}; before it, {undelivered}") from None
         raise
@@ -114,6 +116,16 @@ def produce(
         )
     if not quiet:
         click.echo(summary(metrics, time.perf_counter() - started))
+        if options.get("spool"):
+            click.echo(_spool_summary(metrics, None))
+
+
+def _spool_summary(metrics: Mapping[str, float], undelivered: UndeliveredError | None) -> str:
+    """A spool's deliveries do not say that Kafka has the records, so this does."""
+    waiting, failed = int(metrics["spool-backlog-records"]), int(metrics["record-error-total"])
+    refused = undelivered.count - failed if undelivered else 0
+    forwarded = max(int(metrics["record-send-total"]) - waiting - refused, 0)
+    return f"{forwarded:,} forwarded, {refused:,} refused, {waiting:,} waiting in the spool"
 
 
 @define

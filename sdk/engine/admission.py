@@ -15,6 +15,8 @@ from ..runtime.waiting import Wait, Wake, excusing_pauses, until
 from .engine import Engine
 
 _LEAST_WAIT_FOR_A_LOCAL_ROUTE = 1.0  # so that max_block_ms=0 can still create a topic
+_LONGEST_WAIT_FOR_A_COUNT = 2.0
+_ASKS_FOR_A_COUNT = 3  # one broker may hear of new partitions later than another
 
 
 def admit(
@@ -89,27 +91,53 @@ def _topic(engine: Engine, name: str) -> Topic:
 def _route(engine: Engine, draft: Draft, wake: Wake, deadline: float) -> Wait[Topic]:
     """Wait for a local route, so that the record goes straight to the journal."""
     topic = _topic(engine, draft.topic)
-    if topic.routed and draft.partition < len(topic.queues):
+    if topic.routed and (draft.partition < len(topic.queues) or topic.is_guess):
         return topic
-    is_local = engine.transport.limits.routes_are_local
-    if not is_local and not topic.routed:
+    if not engine.transport.limits.routes_are_local:
+        if topic.routed:
+            yield from _confirm_count(engine, topic, draft.partition, wake)
         return topic
-    with engine.lock:  # a partition that we do not know may have been added since we asked
+    # A partition that we do not know may have been added since we asked.
+    deadline = max(deadline, monotonic() + _LEAST_WAIT_FOR_A_LOCAL_ROUTE)
+    if not (yield from _ask(engine, topic, wake, deadline)):
+        raise WaitTimeoutError(f"topic {topic.name!r} did not open within max_block_ms")
+    if not topic.routed:
+        inquiry = engine.routes.inquiry(topic.name)
+        raise TargetError(f"topic {topic.name!r}: {inquiry.trouble}") from inquiry.cause
+    return topic
+
+
+def _confirm_count(engine: Engine, topic: Topic, partition: int, wake: Wake) -> Wait[None]:
+    """Ask a cluster about a partition that we do not know, before its record is refused.
+
+    If the cluster cannot say now, the record waits for the route like a new topic's.
+    """
+    deadline = monotonic() + _LONGEST_WAIT_FOR_A_COUNT
+    is_confirmed = False
+    for _ in range(_ASKS_FOR_A_COUNT):
+        is_answered = yield from _ask(engine, topic, wake, deadline)
+        if partition < len(topic.queues):
+            return
+        if not is_answered or engine.routes.inquiry(topic.name).trouble:
+            break
+        is_confirmed = True
+    if not is_confirmed:
+        with engine.lock:
+            topic.routed = False
+
+
+def _ask(engine: Engine, topic: Topic, wake: Wake, deadline: float) -> Wait[bool]:
+    """Ask for a topic's route, and return whether an answer came in time."""
+    with engine.lock:
         inquiry = engine.routes.inquiry(topic.name)
         answers = inquiry.answers
-        engine.routes.want(topic.name, at_once=is_local)
-        if is_local:
-            inquiry.wakes.append(wake)
+        engine.routes.want(topic.name, at_once=True)
+        inquiry.wakes.append(wake)
     engine.gate.wake_sender()
-    if is_local:
-        deadline = max(deadline, monotonic() + _LEAST_WAIT_FOR_A_LOCAL_ROUTE)
-        wait = partial(until, lambda: inquiry.answers > answers or not engine.gate.admits_caller())
-        if not (yield from excusing_pauses(wait, deadline)):
-            raise WaitTimeoutError(f"topic {topic.name!r} did not open within max_block_ms")
-        engine.check_accepting()
-        if not topic.routed:
-            raise TargetError(f"topic {topic.name!r}: {inquiry.trouble}") from inquiry.cause
-    return topic
+    wait = partial(until, lambda: inquiry.answers > answers or not engine.gate.admits_caller())
+    yield from excusing_pauses(wait, deadline)
+    engine.check_accepting()
+    return inquiry.answers > answers
 
 
 def _defer(
@@ -129,7 +157,7 @@ def _defer(
 def _placed(engine: Engine, topic: Topic, draft: Draft) -> Message:
     assert draft.deferral is not None
     if draft.choice is not None:
-        draft.choice.make(topic.queues, topic.healthy)
+        topic.choose(draft.choice)
     with engine.lock:
         lane = topic.lane_for(draft)
         if lane is topic.sticky:  # no batch will close there, so it would never move on

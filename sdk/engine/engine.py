@@ -51,6 +51,8 @@ class Engine:
         self._unattended = False
         #: The callers in close(). The sender stays for what their callbacks may yet send.
         self._closers = 0
+        #: A close() will raise what is unseen once the sender has ended.
+        self._is_awaited = False
         self._winding_down = False
         self.was_open_at_fork = False
         self.reporter.callbacks.on_idle = self._wake_sender_if_closing
@@ -106,6 +108,7 @@ class Engine:
         with self.lock:
             was_accepting, self.gate.accepting = self.gate.accepting, False
             self._closers += 1
+            self._is_awaited |= not in_callback
         idle = left_to_sender = drained = False
         try:
             with self.lock:
@@ -140,6 +143,7 @@ class Engine:
         grace = _GRACE_WHEN_STALLED if stalled else _LONGEST_GRACE
         yield from self.sender.stopped.wait(wake, min(deadline, monotonic() + grace))
         process.unregister(self)
+        self._is_awaited = False
         self._raise_unseen(closed=True)
 
     def close_unattended(self) -> None:
@@ -190,12 +194,16 @@ class Engine:
         _log.error("the sender has died", exc_info=error.with_traceback(traceback))
 
     def sender_ended(self) -> None:
+        # A spool keeps its refusals for the next producer, unless somebody will hear of them now.
+        refused = self.transport.take_refusals() if self._is_awaited or self._unattended else {}
         with self.lock:
             self.reporter.callbacks.stop()
             self.gate.assistant.forget_batches()
-            lost = self.reporter.take_unseen(closed=True) if self._unattended else None
+            self.reporter.unseen.update(refused)
+            must_report = self._unattended or (refused and not self._is_awaited)
+            lost = self.reporter.take_unseen(closed=True) if must_report else None
+        process.report_loss(lost)
         if self._unattended:
-            process.report_loss(lost)
             process.unregister(self)
 
     def abandon(self) -> None:

@@ -92,16 +92,16 @@ class Gate:
     def offer(self, topic: Topic, draft: Draft, claim: Claim | None) -> Delivery | None:
         """None means that the gate is shut, or that memory is short and `claim` is in line."""
         while self.admits_caller():  # before the lock: after a fork it may be held for ever
-            if draft.choice is not None and draft.choice.queue is None and topic.queues:
-                draft.choice.make(topic.queues, topic.healthy)
+            if draft.choice is not None and draft.choice.among != len(topic.queues):
+                topic.choose(draft.choice)
             self.lock.acquire()
             try:
                 if not self.accepting:
                     if not (depth := self._closing_depth()):
                         break
                     self.accumulator.reporter.depth = depth
-                if draft.choice is not None and draft.choice.queue is None and topic.queues:
-                    continue  # the route has only just come, and the selector must see it
+                if draft.choice is not None and draft.choice.among != len(topic.queues):
+                    continue  # the route has just changed, and the selector must see it
                 delivery = self._place(topic, draft, claim)
                 self.accumulator.tally.accepted += delivery is not None
             finally:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from ..errors import DeliveryError, ProducerError
 from ..runtime.aside import SENDER, log_aside, set_store_warnings_aside
 from ..runtime.waiting import Flag
-from ..transport.base import Event, Failed, Routed, RouteFailed
+from ..transport.base import Event, Failed, Retrying, Routed, RouteFailed
 from .turn import Turn
 
 if TYPE_CHECKING:
@@ -72,7 +72,9 @@ class Sender:
             self._routed(event)
         elif isinstance(event, RouteFailed):
             self._route_failed(event)
-        if isinstance(event, Failed | RouteFailed) and event.retriable:
+        if isinstance(event, Retrying) or (
+            isinstance(event, Failed | RouteFailed) and event.retriable
+        ):
             self._warn_of_retry(event.reason)
 
     def _warn_of_retry(self, reason: str) -> None:
@@ -94,15 +96,14 @@ class Sender:
             self._route_failed(RouteFailed(event.topic, "the topic has no queues", True))
             return
         with engine.lock:
-            engine.accumulator.set_queues(topic, event.queues, engine.dispatcher.avoided)
-            topic.guessed = event.guessed
+            engine.accumulator.set_route(topic, event, engine.dispatcher.avoided)
             unchosen = [parked for parked in topic.parked if parked.draft.choice is not None]
         # Selectors are the user's code, so they run unlocked. Records that park from here on have
         # seen the queues themselves.
         for parked in unchosen:
             assert parked.draft.choice is not None
             try:
-                parked.draft.choice.make(topic.queues, topic.healthy)
+                topic.choose(parked.draft.choice)
             except ProducerError as error:
                 parked.error = error
         with engine.lock:

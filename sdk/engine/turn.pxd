@@ -14,6 +14,7 @@ cdef long long _LIGHT_DRAIN
 @cython.final
 cdef class Turn:
     cdef object _engine, _notice, _transport, _routes
+    cdef list _unasked
     cdef Gate _gate
     cdef Dispatcher _dispatcher
     cdef Clock _clock

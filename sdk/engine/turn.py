@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from ..runtime.clock import Clock
 from ..runtime.waiting import Flag
-from ..transport.base import Delivered, Event, Failed, Shipment
+from ..transport.base import Delivered, Event, Failed, Routed, RouteFailed, Shipment
 
 if TYPE_CHECKING:
     from .engine import Engine
@@ -28,6 +28,7 @@ class Turn:
         self._clock = engine.clock
         self._transport = engine.transport
         self._routes = engine.routes
+        self._unasked = engine.parking.unasked
         self._timeout = engine.expiry.timeout
         self._lead = 0.0
         self._longest_lead = min(getswitchinterval(), _LONGEST_LEAD)
@@ -51,6 +52,10 @@ class Turn:
                     dispatcher.delivered(event, now)
                 elif isinstance(event, Failed):
                     dispatcher.failed(event, now)
+                elif not isinstance(event, Routed | RouteFailed):
+                    dispatcher.progressed(event, now)
+                elif (known := accumulator.topics.get(event.topic)) and known.parked:
+                    self._routes.want(event.topic)
             if now >= accumulator.oldest + self._timeout:
                 self._engine.expiry.expire(now)
             if not gate.accepting and not self._engine.wind_down():
@@ -100,8 +105,8 @@ class Turn:
     def _routes_to_ask(self, now: float) -> Sequence[str]:
         while self._dispatcher.stale_topics:
             self._routes.want(self._dispatcher.stale_topics.pop())
-        for topic in self._engine.parking.topics:
-            self._routes.want(topic.name)
+        while self._unasked:
+            self._routes.want(self._unasked.pop())
         return self._routes.take_due(now) if self._routes.due <= now else ()
 
 

@@ -1,34 +1,88 @@
 """One record's call to a selector. It is made outside the lock, and checked."""
 
 from collections.abc import Sequence
+from functools import cache
 
 from ..config.checks import failed_function, wrong_type
 from ..errors import InvalidTypeError, ProducerError
 from ..message import Message
-from .queue import Queue, Selector
+from . import hints
+from .queue import ANY_QUEUE, Queue, Selector
+from .selectors import ByHash, Crc32, Murmur2
 
 
 class Choice:
-    __slots__ = ("_arg", "_message", "_selector", "pins", "queue")
+    __slots__ = ("_message", "among", "arg", "hint", "pins", "queue", "selector")
 
     def __init__(self, selector: Selector, message: Message, arg: object) -> None:
-        self._selector = selector
+        self.selector = selector
         self._message = message
-        self._arg = arg
+        self.arg = arg
         self.pins: bool = getattr(selector, "pins", True)
         #: None until the topic's queues are known.
         self.queue: Queue | None = None
+        #: How many queues the topic had then.
+        self.among = 0
+        #: Set if that number was a guess: how to choose for any other.
+        self.hint: bytes | None = None
+
+    @property
+    def is_by_key(self) -> bool:
+        """Whether placing the record as if it had no selector would do as well."""
+        return not self.pins or self.queue is ANY_QUEUE or type(self.selector) is Murmur2
 
     def make(self, queues: Sequence[Queue], healthy: Sequence[Queue]) -> None:
+        self.queue = self._ask(queues if self.pins else healthy)
+        self.among = len(queues)
+
+    def guess(self, queues: Sequence[Queue]) -> None:
+        """Choose among queues whose number may be wrong, and leave a hint for the right number."""
+        selector = self.selector
+        if not self.pins or type(selector) is Murmur2:
+            self.make(queues, queues)
+        elif type(selector) is ByHash or type(selector) is Crc32:
+            self.make(queues, queues)
+            if (hashed := selector._hash_of(self._message, self.arg)) is not None:
+                self.hint = hints.for_hash(hashed)
+        else:
+            self._ask_for_each_count(queues)
+
+    def _ask_for_each_count(self, queues: Sequence[Queue]) -> None:
+        """A forwarder cannot call the user's function, so it gets the answers."""
+        broker = queues[0].broker
+        table = bytes(map(self._table_entry, _queues_of_each_count(broker)))
+        if len(queues) > len(table) or set(table) == {hints.NOWHERE}:
+            self.make(queues, queues)
+        else:
+            choice = table[len(queues) - 1]
+            self.queue, self.among = queues[choice if choice < len(queues) else 0], len(queues)
+        self.hint = hints.for_table(table)
+
+    def _table_entry(self, queues: Sequence[Queue]) -> int:
         try:
-            queue = self._selector(queues if self.pins else healthy, self._message, self._arg)
+            queue = self._ask(queues)
+        except ProducerError:
+            return hints.NOWHERE
+        if queue is ANY_QUEUE:
+            return hints.ANYWHERE
+        return queue.id if 0 <= queue.id < len(queues) else hints.NOWHERE
+
+    def _ask(self, queues: Sequence[Queue]) -> Queue:
+        try:
+            queue = self.selector(queues, self._message, self.arg)
         except ProducerError:
             raise
         except Exception as error:
-            if isinstance(self._selector, type):
-                name = self._selector.__name__
+            if isinstance(self.selector, type):
+                name = self.selector.__name__
                 raise InvalidTypeError(f"selector is a class: pass {name}(), not {name}") from error
             raise failed_function("selector", error) from error
         if not isinstance(queue, Queue):
             raise wrong_type("the selector's result", "one of its queues", queue)
-        self.queue = queue
+        return queue
+
+
+@cache
+def _queues_of_each_count(broker: str) -> list[tuple[Queue, ...]]:
+    queues = tuple(Queue(number, broker) for number in range(hints.MOST_PARTITIONS_ASKED))
+    return [queues[:count] for count in range(1, len(queues) + 1)]

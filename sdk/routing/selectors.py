@@ -64,8 +64,11 @@ class ByHash:
         self._longs = longs
 
     def __call__(self, queues: Sequence[Queue], message: Message, arg: object = None) -> Queue:
-        hashed = self._hash(message.key if arg is None else arg)
-        return queues[abs(hashed) % len(queues)]  # Java's remainder keeps the sign; Python's not
+        return queues[self._hash_of(message, arg) % len(queues)]
+
+    def _hash_of(self, message: Message, arg: object) -> int:
+        # Java's remainder keeps the sign, and RocketMQ then drops it.
+        return abs(self._hash(message.key if arg is None else arg))
 
     def _hash(self, arg: object) -> int:
         if isinstance(arg, str):
@@ -135,9 +138,11 @@ class Crc32:
     """The partition that confluent-kafka picks for the key. There an empty key counts as none."""
 
     def __call__(self, queues: Sequence[Queue], message: Message, arg: object = None) -> Queue:
-        if not message.key:
-            return ANY_QUEUE
-        return queues[zlib.crc32(message.key) % len(queues)]
+        hashed = self._hash_of(message, arg)
+        return ANY_QUEUE if hashed is None else queues[hashed % len(queues)]
+
+    def _hash_of(self, message: Message, arg: object) -> int | None:
+        return zlib.crc32(message.key) if message.key else None
 
 
 class Sticky:

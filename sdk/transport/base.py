@@ -5,13 +5,17 @@ The engine calls a transport from its one sender thread, except where a method s
 The engine promises:
 - A queue's batches are submitted in order. After one fails, nothing more is submitted to that
   queue until all its batches in flight have been answered; the retries then keep their order.
-- Only the engine retries, backs off and enforces `delivery_timeout_ms`.
+- It retries a batch that has Failed, and it alone enforces `delivery_timeout_ms`.
+- When a topic's `generation` changes, nothing that was placed afterwards is submitted until all
+  that was placed before has been answered.
 - It asks for a route again, with backoff, while the route is unknown, has an unavailable queue
   with records waiting, or one of its batches has failed.
 
 A transport promises:
 - Every submitted batch comes back in exactly one Delivered or Failed, in bounded time. Its
   memory is reused after that, so no view of it may be kept.
+- Before that it may say that it is Retrying the batch itself, or give some of its records an
+  outcome of their own with PartDelivered or PartFailed. The last answer covers the rest.
 - Every `request_route` is answered by a Routed or a RouteFailed. It may also send Routed unasked.
 - One slow or dead broker holds up no other.
 """
@@ -54,6 +58,10 @@ class Limits:
     routes_are_local: bool = False
     #: True if a half message goes to `prepare`, and not through `defer` and a batch.
     prepares_halves: bool = False
+    #: True if the transport may place a batch's records again, for which it needs `batch.choices`.
+    keeps_choices: bool = False
+    #: True for a spool, whose batches say how their records were placed: see routing/hints.py.
+    marks_batches: bool = False
     #: True if every record must pass `check_message`.
     checks_messages: bool = False
     #: Except a record with only a value, of 1 to this many bytes. Checking costs more than sending.
@@ -91,13 +99,47 @@ class Failed:
 
 
 @define
+class Retrying:
+    """An attempt failed, and the transport will try these records of the batch again."""
+
+    batch: "ProducerBatch"
+    record_count: int
+    reason: str
+
+
+@define
+class PartDelivered:
+    """The records with these indexes in the batch were stored. `ack` numbers them as one run."""
+
+    batch: "ProducerBatch"
+    indexes: Sequence[int]
+    queue: Queue
+    ack: Ack
+
+
+@define
+class PartFailed:
+    """The records with these indexes in the batch have failed for good."""
+
+    batch: "ProducerBatch"
+    indexes: Sequence[int]
+    reason: str
+    may_be_written: bool
+    cause: BaseException | None = None
+
+
+@define
 class Routed:
     """A topic's queues. `send(partition=n)` means `queues[n]`."""
 
     topic: str
     queues: Sequence[Queue]
-    #: Set if their number is a guess: why records with a key or a selector are refused for now.
-    guessed: str | None = None
+    #: It changes when records that were placed by the old queues must not be overtaken.
+    generation: int = 0
+    #: A spool keeps each generation in logs of its own. This is the number of the first.
+    first_log: int = 0
+    #: The cluster has not confirmed their number, so a spool's forwarder may place records again.
+    is_guess: bool = False
 
 
 @define
@@ -110,7 +152,7 @@ class RouteFailed:
     cause: BaseException | None = None
 
 
-Event = Delivered | Failed | Routed | RouteFailed
+Event = Delivered | Failed | Retrying | PartDelivered | PartFailed | Routed | RouteFailed
 
 
 class Transport(ABC):
@@ -166,6 +208,13 @@ class Transport(ABC):
     def await_forwarding(self, deadline: float) -> Wait[None]:
         """Wait until what was delivered has reached the target behind this one. Any thread."""
         yield from ()
+
+    def take_refusals(self) -> dict[str, int]:
+        """By cause, delivered records that the target behind this one has refused. Each comes once.
+
+        Any thread, also after `close`.
+        """
+        return {}
 
     def check_message(self, message: Message) -> None:  # noqa: B027
         """Raise InvalidValueError if the target cannot carry this. Any thread; no I/O."""

@@ -12,7 +12,7 @@ from storage_local.records.crc import load_crc32c
 
 from ..config.checks import wrong_type
 from ..config.producer import Config
-from ..errors import InvalidValueError
+from ..errors import InvalidValueError, TargetError
 from .base import SharedTarget, Transport
 
 Target = str | os.PathLike[str] | SharedTarget
@@ -86,8 +86,15 @@ def _directory(path: str) -> str:
 
 
 def _open_local(path: str, config: Config, layout: str | None) -> Transport:
+    from storage_local.forwarding import is_spool
+
     from .local import LocalTransport
 
+    if is_spool(path):
+        raise TargetError(
+            f"{path} is a spool, so records in it would be sent to Kafka and deleted: use another "
+            "directory, or give this one as spool= with a kafka:// target"
+        )
     return LocalTransport(path, config, layout)
 
 

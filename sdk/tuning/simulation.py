@@ -23,7 +23,7 @@ from ..accumulator.tally import FULL, LINGER
 from ..config.producer import Config
 from ..receipt import Ack
 from ..routing.queue import Queue
-from ..transport.base import Delivered, Limits
+from ..transport.base import Delivered, Limits, Routed
 from .machine import Machine
 
 _LIMITS = Limits(in_flight_per_queue=1 << 30, routes_are_local=True)
@@ -122,7 +122,7 @@ class _Run:
         self.accumulator = Accumulator(config, _LIMITS)
         self._dispatcher = Dispatcher(self.accumulator, config)
         self._topic = self.accumulator.add_topic("sample")
-        self.accumulator.set_queues(self._topic, [Queue(0, "local")])
+        self.accumulator.set_route(self._topic, Routed(self._topic.name, [Queue(0, "local")]))
         self._dispatcher.drain(0)
         self._machine = machine
         self._codec = setting.compression_type

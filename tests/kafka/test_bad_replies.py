@@ -71,8 +71,8 @@ def test_noise_makes_a_reader_raise_nothing_but_broken():
         protocol.read_producer_id,
         protocol.read_sasl_handshake,
         lambda reply: protocol.read_sasl_authenticate(reply, 1),
-        lambda reply: protocol.read_metadata(reply, rng.randint(1, 8)),
-        lambda reply: protocol.read_produce(reply, rng.randint(3, 8)),
+        lambda reply: protocol.read_metadata(reply, rng.choice([*range(1, 9), 12])),
+        lambda reply: protocol.read_produce(reply, rng.choice([*range(3, 9), 13])),
     ]
     parsed = 0
     for _ in range(3000):

@@ -36,6 +36,12 @@ def test_the_newest_version_that_both_sides_speak_is_used(fake, newest):
     assert fake.produced[0][1] == min(newest, 8)
 
 
+def test_a_broker_that_has_topic_ids_is_sent_them(any_fake):
+    with Producer(any_fake.target, linger_ms=0) as producer:
+        assert producer.send("t", bytes(20_000)).result(30).offset == 0
+    assert any_fake.produced[0][1] == (13 if 1 in any_fake.versions else 8)
+
+
 def test_a_broker_that_is_too_old_is_refused_by_name(fake):
     fake.versions[0] = (0, 2)
     with Producer(fake.target) as producer:

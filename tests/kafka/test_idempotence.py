@@ -5,12 +5,12 @@ import pytest
 
 from sdk import Producer
 from sdk.errors import Outcome
-from sdk.transport.kafka import sequence
+from sdk.transport.kafka import partition
 from sdk.transport.kafka.failure import OUT_OF_SEQUENCE, Code
-from sdk.transport.kafka.protocol import ProducerId
 from storage_local.records.header import read_header
 from tests.support.kafka import wait_until
 from tests.support.kafka_fake import (
+    EXPIRE,
     FORGET,
     HANG_UP,
     IGNORE,
@@ -60,9 +60,9 @@ def test_a_storm_of_setbacks_loses_doubles_and_reorders_nothing(seed):
             ]
             with Producer(fake.target, batch_size=100, **QUICK) as producer:
                 for value in numbered(200):
-                    for partition in range(3):
-                        producer.send("t", value, partition=partition)
-            assert [fake.values("t", partition) for partition in range(3)] == [numbered(200)] * 3
+                    for number in range(3):
+                        producer.send("t", value, partition=number)
+            assert [fake.values("t", number) for number in range(3)] == [numbered(200)] * 3
 
 
 def test_without_idempotence_a_retry_still_keeps_its_place(fake):
@@ -105,7 +105,7 @@ def test_a_broker_that_lost_the_sequence_gets_a_new_epoch(fake, code):
 
 
 def test_when_its_epochs_run_out_the_producer_gets_a_new_id(fake, monkeypatch):
-    monkeypatch.setattr(sequence, "LAST_EPOCH", 0)
+    monkeypatch.setattr(partition, "LAST_EPOCH", 0)
     fake.script += [None, Code.UNKNOWN_PRODUCER_ID]
     with Producer(fake.target, batching=False, **QUICK) as producer:
         for value in numbered(3):
@@ -137,14 +137,19 @@ def test_a_request_that_times_out_and_is_stored_late_is_not_doubled(fake):
     assert fake.values("t") == numbered(2)
 
 
-def test_the_sequence_wraps_as_a_broker_expects():
-    sequencer = sequence.Sequencer()
-    sequencer.producer = ProducerId(1, 0)
-    assert [sequencer.stamp(None, count).sequence for count in (2**31 - 2, 5, 1)] == [
-        0,
-        2**31 - 2,
-        3,
-    ]
+def test_the_sequence_wraps_as_a_broker_expects(fake):
+    with Producer(fake.target, linger_ms=10_000) as producer:
+        producer.send("t", b"0")
+        producer.flush()
+        ((_, recent),) = fake.logs["t", 0].producers.values()
+        recent[-1] = (2**31 - 3, 2**31 - 3, 0)
+        producer._link.engine.transport._sender.partition("t", 0)._sequence = 2**31 - 2
+        for values in (numbered(5, 1), numbered(1, 6)):
+            for value in values:
+                producer.send("t", value)
+            producer.flush()
+    sequences = [read_header(batch).base_sequence for batch in fake.logs["t", 0].batches]
+    assert (sequences, set(epochs(fake))) == ([0, 2**31 - 2, 3], {0})
 
 
 def lose_five_acknowledgements(fake, producer, stored):
@@ -158,14 +163,58 @@ def lose_five_acknowledgements(fake, producer, stored):
 
 
 @pytest.mark.parametrize("stored", range(6))
-def test_a_restart_doubles_only_unanswered_batches_and_only_if_it_has_several(fake, stored):
+def test_a_restart_doubles_nothing(fake, stored):
     with Producer(fake.target, batching=False, **QUICK) as producer:
         deliveries = lose_five_acknowledgements(fake, producer, stored)
         fake.forget_all_but_last_batches()
         fake.up()
-    doubled = numbered(stored, 1) if stored > 1 else []
-    assert fake.values("t") == [b"0", *doubled, *numbered(8, 1)]
-    assert [fake.values("t")[each.result().offset] for each in deliveries] == numbered(8, 1)
+    assert fake.values("t") == numbered(9)
+    assert [each.result().offset for each in deliveries] == list(range(1, 9))
+    assert producer.metrics()["record-possible-duplicate-total"] == 0
+
+
+def test_batches_that_are_proved_among_another_producers_have_no_offsets(fake):
+    with Producer(fake.target, batching=False, **QUICK) as producer:
+        producer.send("t", b"0").result(30)
+        with Producer(fake.target) as other:
+            other.send("t", b"other")
+        fake.script += [SILENCE] * 3
+        deliveries = [producer.send("t", value) for value in numbered(3, 1)]
+        wait_until(lambda: not fake.script, "three requests")
+        fake.down()
+        fake.forget_all_but_last_batches()
+        fake.up()
+    assert fake.values("t") == [b"0", b"other", *numbered(3, 1)]
+    assert [each.result().offset for each in deliveries] == [None, None, 4]
+
+
+def test_what_cannot_be_proved_is_sent_again_and_counted(fake):
+    with Producer(fake.target, batching=False, **QUICK) as producer:
+        producer.send("t", b"0").result(30)
+        fake.script += [EXPIRE, IGNORE, SILENCE, SILENCE]
+        for value in numbered(3, 1):
+            producer.send("t", value)
+        wait_until(lambda: not fake.script, "three requests")
+        fake.down()
+        fake.up()
+    assert fake.values("t") == [b"0", b"2", b"3", b"1", b"2", b"3"]
+    assert producer.metrics()["record-possible-duplicate-total"] == 3
+
+
+@pytest.mark.parametrize("cause", ["old timestamps", "a long rest"])
+def test_batches_go_one_at_a_time_if_the_broker_may_have_forgotten_us(fake, monkeypatch, cause):
+    stamp = {"timestamp_ms": 1000} if cause == "old timestamps" else {}
+    if not stamp:
+        monkeypatch.setattr(partition, "_RECENT_ACK", 0)
+    with Producer(fake.target, batching=False, **QUICK) as producer:
+        producer.send("t", b"0", **stamp).result(30)
+        fake.script += [EXPIRE, Code.NOT_ENOUGH_REPLICAS]
+        fake.holding = True
+        for value in numbered(5, 1):
+            producer.send("t", value, **stamp)
+        time.sleep(0.05)  # for several to leave, if they may
+        fake.holding = False
+    assert fake.values("t") == numbered(6)
 
 
 def test_with_one_request_in_flight_a_restart_doubles_nothing(fake):

@@ -40,7 +40,7 @@ def test_it_gives_up_on_a_cluster_that_stays_down(store, fake):
     _, errors = forebay(
         "forward", store.path, fake.target, "-X", "delivery.timeout.ms=500", status=1
     )
-    assert "Connection refused; 20 records left to forward" in errors
+    assert "Connection refused; nothing was forwarded" in errors
 
 
 def test_it_reports_once_that_retention_took_all_that_was_left(store, fake):
@@ -51,7 +51,7 @@ def test_it_reports_once_that_retention_took_all_that_was_left(store, fake):
 
 
 def test_it_fails_if_records_were_refused(store, fake):
-    fake.script += [None, 87]
+    fake.script += [None, 87, 87, 87]
     output, errors = forebay("forward", store.path, fake.target, status=1)
     assert b"forwarded 18 records" in output and "Kafka refused 2 records" in errors
 

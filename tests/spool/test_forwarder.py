@@ -9,7 +9,9 @@ import pytest
 from sdk import Producer
 from sdk.transport.kafka.failure import Code
 from sdk.transport.spool.directory import SpoolDirectory
+from sdk.transport.spool.position import Position
 from storage_local import DiskError, open_store
+from storage_local.forwarding import fingerprint
 from storage_local.records.header import HEADER_SIZE
 from tests.support.faults import Death, FaultyFileSystem
 from tests.support.kafka_fake import (
@@ -24,7 +26,7 @@ from tests.support.kafka_fake import (
     FakeKafka,
     forgetful_storm,
 )
-from tests.support.spool import forward, numbers
+from tests.support.spool import die_from, fill_now, forward, numbers
 from tests.support.store import batch, fill, log_files, numbered, stored
 
 IMPATIENT = {"request_timeout_ms": 100}
@@ -41,12 +43,13 @@ def arrived(fake, partition=0):
 
 
 def position_file(store):
-    return store.path / "spool" / "positions" / "t-0"
+    (file,) = store.path.glob("spool/positions/**/t-0")
+    return file
 
 
 def kill_with_five_unanswered(store, fake, stored):
     """Of 12 batches, the first is acknowledged, and the broker has `stored` of the next five."""
-    fill(store, 12)
+    fill_now(store, 12)
     fake.script += [None] + [SILENCE] * stored + [IGNORE] * (5 - stored)
     forward(store, fake.addresses, until=lambda _: not fake.script)
 
@@ -69,12 +72,12 @@ def test_a_kill_between_storing_and_saving_doubles_nothing(store, fake, stored):
     assert arrived(fake) == list(range(24))
 
 
-@pytest.mark.parametrize(("stored", "doubled"), [(0, 0), (1, 0), (2, 2), (5, 5)])
-def test_a_restart_doubles_only_unanswered_batches(store, fake, stored, doubled):
+@pytest.mark.parametrize("stored", range(6))
+def test_a_kill_and_a_restart_of_the_broker_double_nothing(store, fake, stored):
     kill_with_five_unanswered(store, fake, stored)
     fake.forget_all_but_last_batches()
     forward(store, fake.addresses)
-    assert arrived(fake) == [*range(2 + 2 * doubled), *range(2, 24)]
+    assert arrived(fake) == list(range(24))
 
 
 def test_with_one_request_in_flight_a_restart_doubles_nothing(store, fake):
@@ -86,14 +89,14 @@ def test_with_one_request_in_flight_a_restart_doubles_nothing(store, fake):
 
 @pytest.mark.parametrize("script", OVERTAKINGS.values(), ids=OVERTAKINGS)
 def test_a_batch_that_a_later_one_overtook_is_not_lost(store, fake, script):
-    fill(store, 8)
+    fill_now(store, 8)
     fake.script += [None, *script]
     forward(store, fake.addresses)
     assert arrived(fake)[-14:] == list(range(2, 16))
 
 
 def test_a_batch_that_was_overtaken_just_before_a_kill_is_not_lost(store, fake):
-    fill(store, 6)
+    fill_now(store, 6)
     fake.script += [None, EXPIRE, IGNORE, *[SILENCE] * 4]
     forward(store, fake.addresses, until=lambda _: len(arrived(fake)) == 10)
     forward(store, fake.addresses)
@@ -104,7 +107,7 @@ def test_a_batch_that_was_overtaken_just_before_a_kill_is_not_lost(store, fake):
 def test_nothing_is_lost_whatever_a_broker_forgets(tmp_path, seed):
     for each in [seed] if isinstance(seed, int) else seed:
         with open_store(tmp_path / str(each)) as store, FakeKafka() as fake:
-            fill(store, 60)
+            fill_now(store, 60)
             fake.script += forgetful_storm(each)
             forward(store, fake.addresses, until=lambda _: len(fake.produced) > 20, **IMPATIENT)
             forward(store, fake.addresses, **IMPATIENT)
@@ -120,7 +123,7 @@ def test_a_broker_that_has_forgotten_the_producer_gets_at_most_five_batches_twic
 
 @pytest.mark.parametrize("batches", [2, 12])
 def test_a_broker_that_has_lost_its_tail_gets_a_new_epoch(store, fake, batches):
-    fill(store, batches)
+    fill_now(store, batches)
     fake.script += [None, IGNORE] + [IGNORE] * 4 * (batches > 5)
     forward(store, fake.addresses, until=lambda _: not fake.script)
     ((_, recent),) = fake.logs["t", 0].producers.values()
@@ -133,7 +136,7 @@ def test_setbacks_and_moving_leaders_keep_every_partition_in_order(store):
     rng = random.Random(0)
     setbacks = [HANG_UP, LOSE_ACK, Code.NOT_ENOUGH_REPLICAS, AfterStoring(Code.REQUEST_TIMED_OUT)]
     for partition in range(3):
-        fill(store, 40, partition=partition)
+        fill_now(store, 40, partition=partition)
     with FakeKafka(brokers=2, partitions=3) as fake:
         fake.script += [rng.choice(setbacks) if rng.random() < 0.2 else None for _ in range(150)]
         forward(store, fake.addresses, until=lambda _: len(fake.produced) > 20)
@@ -142,18 +145,19 @@ def test_setbacks_and_moving_leaders_keep_every_partition_in_order(store):
         assert [arrived(fake, partition) for partition in range(3)] == [list(range(80))] * 3
 
 
-def test_a_batch_refused_for_good_is_set_aside_and_the_rest_flows(store, fake):
+def test_a_record_refused_for_good_is_set_aside_and_the_rest_flows(store, fake):
     fake.max_message_bytes = 500
     fill(store, 3)
-    store.append("t", 0, numbered(6, 2, size=400))
+    store.append("t", 0, numbered(6, 1, size=600))
+    store.append("t", 0, numbered(7, 1))
     fill(store, 8, first=8)
     (report,) = forward(store, fake.addresses)
-    assert "MESSAGE_TOO_LARGE" in report and "2 record(s) are set aside" in report
-    assert arrived(fake) == [*range(6), *range(8, 24)]
+    assert "MESSAGE_TOO_LARGE" in report and "1 record(s) are set aside" in report
+    assert arrived(fake) == [*range(6), *range(7, 24)]
     fake.max_message_bytes = 5000
     with open_store(store.path / "spool" / "refused") as refused:
         forward(refused, fake.addresses)
-    assert arrived(fake)[-2:] == [6, 7]
+    assert arrived(fake)[-2:] == [23, 6]
 
 
 def test_a_refusal_that_an_operator_can_end_sets_nothing_aside(store, fake):
@@ -163,7 +167,7 @@ def test_a_refusal_that_an_operator_can_end_sets_nothing_aside(store, fake):
     assert arrived(fake) == list(range(6))
 
 
-def test_a_partition_that_kafka_lacks_waits_and_holds_up_no_other(store, fake):
+def test_a_kept_partition_that_kafka_lacks_waits_and_holds_up_no_other(store, fake):
     fill(store, 2, partition=0)
     fill(store, 2, partition=1)
     reasons = []
@@ -172,7 +176,7 @@ def test_a_partition_that_kafka_lacks_waits_and_holds_up_no_other(store, fake):
         reasons[:] = [trouble.reason for trouble in forwarder.troubles]
         return "has no partition 1, only 1" in str(reasons) and len(arrived(fake)) == 4
 
-    forward(store, fake.addresses, until=stuck)
+    forward(store, fake.addresses, until=stuck, keep_partitions=True)
     fake.leaders["t"].append(0)
     forward(store, fake.addresses)
     assert arrived(fake, 0) == arrived(fake, 1) == list(range(4))
@@ -182,24 +186,26 @@ def test_a_partition_that_kafka_lacks_waits_and_holds_up_no_other(store, fake):
 def test_a_lost_position_means_replay_and_never_a_skip(store, fake, harm):
     fill(store, 2)
     forward(store, fake.addresses)
-    data = position_file(store).read_bytes()
-    position_file(store).unlink()
+    file = position_file(store)
+    data = file.read_bytes()
+    file.unlink()
     if harm != "missing":
-        position_file(store).write_bytes(data[:20] if harm == "short" else data[::-1])
+        file.write_bytes(data[:20] if harm == "short" else data[::-1])
     fill(store, 1, first=4)
     reports = forward(store, fake.addresses)
     assert arrived(fake) == [*range(4), *range(6)]
     assert ("is damaged" in str(reports)) == (harm != "missing")
 
 
-def test_a_position_past_the_end_of_the_log_means_replay(store, fake, tmp_path):
+def test_records_written_after_the_end_of_the_log_was_lost_are_forwarded(store, fake):
     fill(store, 3)
     forward(store, fake.addresses)
     (log,) = log_files(store.path)
     log.write_bytes(log.read_bytes()[: len(numbered(0, 2))])
     with open_store(store.path) as reopened:
-        assert "past the end" in str(forward(reopened, fake.addresses))
-    assert arrived(fake) == [*range(6), 0, 1]
+        fill(reopened, 3, first=6)
+        forward(reopened, fake.addresses)
+    assert arrived(fake) == list(range(12))
 
 
 def test_a_topic_that_is_made_again_is_forwarded_from_its_start(store, fake):
@@ -210,14 +216,24 @@ def test_a_topic_that_is_made_again_is_forwarded_from_its_start(store, fake):
     assert arrived(fake) == [0, 1, 100, 101]
 
 
-def test_a_producer_id_is_not_carried_to_another_cluster(store, fake):
-    kill_with_five_unanswered(store, fake, 0)
+def test_each_cluster_has_its_own_position(store, fake):
+    kill_with_five_unanswered(store, fake, 2)
     with FakeKafka() as other:
-        other.logs["t", 0].producers = dict(fake.logs["t", 0].producers)
-        other._next_producer_id += 1
-        assert "another cluster" in str(forward(store, other.addresses))
-        assert arrived(other) == list(range(2, 24))
-        assert len(other.logs["t", 0].producers) == 2
+        forward(store, other.addresses)
+        assert arrived(other) == list(range(24))
+    forward(store, fake.addresses)
+    assert arrived(fake) == list(range(24))
+
+
+def test_a_spools_producer_id_is_not_carried_to_a_cluster_that_replaces_its_own(store, fake):
+    SpoolDirectory(store).create(1 << 20)
+    kill_with_five_unanswered(store, fake, 0)
+    fake.wipe()
+    with Producer(fake.target, batching=False) as other:  # it has the same id, and sequences
+        for number in range(100, 106):
+            other.send("t", b"%d:" % number)
+    forward(store, fake.addresses)
+    assert arrived(fake) == [*range(100, 106), *range(2, 24)]
 
 
 def test_a_missing_segment_is_reported_and_not_skipped(store, fake):
@@ -290,6 +306,7 @@ def test_only_a_spool_loses_what_has_been_forwarded(store, fake):
     fill(store, 4)
     forward(store, fake.addresses)
     assert stored(store.path) == list(range(8))
+    fake.make_again("t", 1)
     forward(store, fake.addresses, max_bytes=1 << 20)
     assert stored(store.path) == []
     fill(store, 1, first=8)
@@ -300,22 +317,26 @@ def test_only_a_spool_loses_what_has_been_forwarded(store, fake):
 def test_a_trim_syncs_a_journal_once_for_all_its_partitions(store, fake, monkeypatch):
     for topic in "tu":
         store.append(topic, 0, numbered(0, 2))
-    forward(store, fake.addresses)
     directory, synced = SpoolDirectory(store), []
     directory.create(1 << 20)
-    with Producer(store.path) as producer:
+    with Producer(fake.target, spool=store.path) as producer:
+        producer.wait_forwarded(60)
+        producer._link.engine.transport._service.stop()
+        for topic in map(store.topic, "tu"):
+            store.append(topic.name, 0, numbered(2, 2))
+            directory.save([(directory.slot(topic.name, 0), Position(fingerprint(topic.id), 4))])
         producer.send("other", b"x").result()
         (journal,) = store.path.glob("journal/*")
         monkeypatch.setattr(os, "fsync", lambda fd: synced.append(os.fstat(fd).st_ino))
         directory.trim(map(store.topic, "tu"))
         assert synced.count(journal.stat().st_ino) == 1
-    assert [store.start_offset(topic, 0) for topic in "tu"] == [2, 2]
+    assert [store.start_offset(topic, 0) for topic in "tu"] == [4, 4]
 
 
 def test_a_full_disk_still_drains(tmp_path, fake):
     def no_new_blocks(_, operation, path):
         grows = operation in ("write", "make_directory") and not os.path.isdir(path)
-        return errno.ENOSPC if grows and path != str(position_file(store)) else None
+        return errno.ENOSPC if grows and not path.endswith("positions/t-0") else None
 
     fs = FaultyFileSystem(tmp_path)
     with open_store(tmp_path / "store", _fs=fs) as store:
@@ -342,7 +363,7 @@ def survive(tmp_path, step, power_fails):
         store = open_store(top / "store", _fs=fs)
         fill(store, 8)
         first = len(fs.operations)
-        fs.fault = lambda number, *_: Death if number >= first + step else None
+        fs.fault = die_from(first + step)
         try:
             forward(store, fake.addresses, max_bytes=1 << 20)
             return False

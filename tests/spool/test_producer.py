@@ -117,31 +117,6 @@ def test_keys_are_placed_by_the_clusters_count_which_is_kept_for_starting_offlin
         go_down()
 
 
-def test_offline_a_key_needs_a_count_but_a_keyless_record_does_not(fake, spooled):
-    fake.default_leaders = [0] * 5
-    fake.down()
-    with spooled() as producer:
-        producer.send("t", b"keyless")
-    with spooled(num_partitions=5) as producer:
-        assert producer.send("other", key=b"abc").result(30).partition == 2
-    with spooled() as producer:
-        with pytest.raises(TargetError, match=r"Connection refused.*set num_partitions"):
-            producer.send("t", b"keyed", b"abc")
-        with pytest.raises(TargetError, match="set num_partitions"):
-            producer.send("t", b"placed", partition=3)
-        fake.up()
-
-        def is_accepted():
-            try:
-                return producer.send("t", b"keyed", b"abc")
-            except TargetError:
-                return False
-
-        wait_until(is_accepted, "the partition count")
-        producer.wait_forwarded(60)
-    assert (fake.values("t", 0), fake.values("t", 2)) == ([b"keyless"], [b"keyed"])
-
-
 def test_a_full_spool_pushes_back_and_then_drains(fake, spooled):
     fake.down()
     cap, sent = 1 << 16, []

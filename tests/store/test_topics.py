@@ -194,7 +194,7 @@ def test_retention_in_any_process_spares_what_a_spool_has_not_forwarded(store, p
         spool = SpoolDirectory(forwarders)
         spool.create(1 << 20)
         spool.reserve_positions(topic)
-    file = Path(spool.position_path("t", 0))
+    file = Path(spool.slot("t", 0)[0])
     end = fill(store, 30)  # its rolls apply retention too
 
     def kept_with(position):

@@ -33,6 +33,7 @@ IGNORE, SILENCE = "ignore", "store in silence"
 FORGET = "forget all but the last batch"
 EXPIRE = "forget every producer"
 _SEQUENCES = 2**31
+_REPEAT = "a repeat"  # its answer has the batch's newest timestamp
 
 
 class AfterStoring(NamedTuple):
@@ -45,12 +46,47 @@ class _HangUp(Exception):
 
 
 class _Request(io.BytesIO):
+    """It also writes the pieces of its reply whose form depends on the version."""
+
+    flexible = False
+
     def take(self, layout):
         values = struct.unpack(">" + layout, self.read(struct.calcsize(">" + layout)))
         return values if len(values) > 1 else values[0]
 
     def string(self):
-        return self.read(max(self.take("h"), 0)).decode()
+        return self.read(max(self.length("h"), 0)).decode()
+
+    def length(self, layout="i"):
+        if not self.flexible:
+            return self.take(layout)
+        digits = [self.take("B")]
+        while digits[-1] & 0x80:
+            digits.append(self.take("B"))
+        return sum((digit & 0x7F) << 7 * place for place, digit in enumerate(digits)) - 1
+
+    def end(self):
+        assert not self.flexible or self.take("B") == 0
+
+    def text(self, text):
+        return self._length(len(text.encode()), "h") + text.encode()
+
+    def structs(self, items):
+        return self.array(item + self.tags for item in items)
+
+    def array(self, items):
+        items = list(items)
+        return self._length(len(items), "i") + b"".join(items)
+
+    @property
+    def tags(self):
+        return b"\1\x7f\2ok" if self.flexible else b""  # one that no client knows
+
+    def _length(self, length, layout):
+        if not self.flexible:
+            return _pack(layout, length)
+        high, low = divmod(length + 1, 128)
+        return bytes([low | 0x80, high] if high else [low])
 
 
 def _pack(layout, *values):
@@ -99,7 +135,7 @@ class Log:
             recent = deque(maxlen=5)
         for *sequences, offset in recent:
             if sequences == [first, last]:
-                return 0, offset, ""
+                return 0, offset, _REPEAT
         if recent and first != (recent[-1][1] + 1) % _SEQUENCES:
             return 45, -1, ""
         recent.append((first, last, self.end))
@@ -118,7 +154,15 @@ class FakeKafka:
         self.producer_id_errors = deque()
         self.versions = {0: (0, 13), 3: (0, 13), 17: (0, 1), 18: (0, 4), 22: (0, 5), 36: (0, 2)}
         self.throttle_ms = 0
+        self.versions[1] = 4, 17  # Fetch. Take it out to be a broker without topic ids
         self.max_message_bytes = 1 << 20
+        #: Topics that refuse records without a key.
+        self.compacted = set()
+        #: By broker: the leaders that it still tells of, in place of `leaders`.
+        self.stale = {}
+        #: Of each request for topics' metadata: the broker that it came to.
+        self.asked = []
+        self.topic_ids = defaultdict(lambda: os.urandom(16))
         #: With a password, clients must log in with SASL PLAIN.
         self.password = None
         self.session_ms = 0
@@ -159,6 +203,23 @@ class FakeKafka:
                 while len(recent) > 1:
                     recent.popleft()
 
+    def make_again(self, topic, partitions):
+        """Delete a topic, and create one of the same name."""
+        with self._lock:
+            self.topic_ids.pop(topic, None)
+            self.leaders[topic] = [n % len(self.brokers) for n in range(partitions)]
+            for key in [key for key in self.logs if key[0] == topic]:
+                del self.logs[key]
+
+    def wipe(self):
+        """Become a new cluster at the same addresses, which gives out the same producer ids."""
+        self.down()
+        with self._lock:
+            self.id, self._next_producer_id = os.urandom(8).hex(), 1000
+            for state in (self.leaders, self.logs, self.topic_ids):
+                state.clear()
+        self.up()
+
     def records(self, topic, partition=0):
         batches = list(self.logs[topic, partition].batches)
         return [record for batch in batches for record in decode_batch(memoryview(batch))]
@@ -181,6 +242,8 @@ class FakeKafka:
                 request = _Request(frame)
                 key, version, number = request.take("hhi")
                 request.string()
+                request.flexible = key in (0, 3) and version >= 9
+                request.end()
                 while broker in self.stalled or (self.holding and key == 0):
                     time.sleep(0.002)
                 oldest, newest = self.versions[key]
@@ -195,7 +258,7 @@ class FakeKafka:
                     return
                 assert not request.read(), "bytes are left over"
                 if reply is not None and "mute" not in session:
-                    peer.sendall(framed(_pack("i", number) + reply))
+                    peer.sendall(framed(_pack("i", number) + request.tags + reply + request.tags))
 
     def _api_versions(self, *_):
         return _pack("h", 0) + _array(_pack("hhh", k, *span) for k, span in self.versions.items())
@@ -217,50 +280,79 @@ class FakeKafka:
         self._next_producer_id += 1
         return _pack("ihqh", 0, 0, self._next_producer_id, 0)
 
-    def _metadata(self, request, version, _):
-        names = [request.string() for _ in range(request.take("i"))]
-        request.read((version >= 4) + 2 * (version >= 8))
-        brokers = _array(
-            _pack("i", n) + _string(host) + _pack("ih", port, -1)
+    def _metadata(self, request, version, session):
+        assert version <= 8 or version == 12
+        names = []
+        for _ in range(request.length()):
+            assert not any(request.read(16 * request.flexible))
+            names.append(request.string())
+            request.end()
+        request.read(2 if request.flexible else (version >= 4) + 2 * (version >= 8))
+        request.end()
+        self.asked += [session["broker"]] * bool(names)
+        brokers = request.structs(
+            _pack("i", n) + request.text(host) + _pack("i", port) + request.text("")
             for n, (host, port) in enumerate(self.addresses)
         )
-        head = bytes(4 * (version >= 3)) + brokers + _string(self.id) * (version >= 2) + bytes(4)
-        tail = bytes(4 * (version >= 8))
-        return head + _array(self._topic(name, version) + tail for name in names) + tail
+        head = bytes(4 * (version >= 3)) + brokers + request.text(self.id) * (version >= 2)
+        operations = bytes(4 * (version >= 8))
+        topics = (self._topic(request, version, session, name) + operations for name in names)
+        return head + bytes(4) + request.structs(topics) + operations * (version == 8)
 
-    def _topic(self, name, version):
+    def _topic(self, request, version, session, name):
         code = self.topic_errors.get(name, 0)
         leaders = [] if code else self.leaders.setdefault(name, list(self.default_leaders))
-        rest = bytes(4 * (version >= 7)) + _array([bytes(4)]) * (3 if version >= 5 else 2)
+        leaders = self.stale.get(session["broker"], {}).get(name, leaders)
+        rest = bytes(4 * (version >= 7)) + request.array([bytes(4)]) * (3 if version >= 5 else 2)
         partitions = (_pack("hii", 0, n, leader) + rest for n, leader in enumerate(leaders))
-        return _pack("h", code) + _string(name) + b"\0" + _array(partitions)
+        head = _pack("h", code) + request.text(name) + self.topic_ids[name] * request.flexible
+        return head + b"\0" + request.structs(partitions)
 
     def _produce(self, request, version, session):
-        assert version >= 3
-        _, acks, _, topic_count = request.take("hhii")
+        assert 3 <= version <= 8 or version == 13
+        assert request.length("h") == -1
+        acks, _ = request.take("hi")
         self.produced.append((time.monotonic(), version, acks, len(request.getbuffer())))
+        names = {topic_id: name for name, topic_id in self.topic_ids.items()}
         topics = []
-        for _ in range(topic_count):
-            topic, results = request.string(), {}
-            for _ in range(request.take("i")):
-                partition, size = request.take("ii")
+        for _ in range(request.length()):
+            key = request.read(16) if request.flexible else request.string()
+            topic, results = names.get(key) if request.flexible else key, {}
+            for _ in range(request.length()):
+                partition = request.take("i")
                 assert partition not in results
-                code, offset, message = self._store(session, topic, partition, request.read(size))
+                batch = request.read(request.length())
+                request.end()
+                code, offset, message = self._store(session, topic, partition, batch)
+                time_ms = int.from_bytes(batch[35:43]) if message == _REPEAT else -1
                 if code and not acks:  # a broker's only way to say that something is wrong
                     raise _HangUp
+                keyless = self._keyless(topic, batch) if code == 87 else []
+                errors = (_pack("i", index) + request.text("it has no key") for index in keyless)
                 results[partition] = (
-                    _pack("ihqq", partition, code, offset, -1)
+                    _pack("ihqq", partition, code, offset, time_ms)
                     + bytes(8 * (version >= 5))
-                    + (_array([]) + _string(message)) * (version >= 8)
+                    + (request.structs(errors) + request.text(message)) * (version >= 8)
                 )
-            topics.append(_string(topic) + _array(results.values()))
-        return _array(topics) + _pack("i", self.throttle_ms) if acks else None
+            request.end()
+            name = key if request.flexible else request.text(key)
+            topics.append(name + request.structs(results.values()))
+        request.end()
+        return request.structs(topics) + _pack("i", self.throttle_ms) if acks else None
+
+    def _keyless(self, topic, batch):
+        records = decode_batch(memoryview(batch)) if topic in self.compacted else []
+        return [index for index, record in enumerate(records) if record.key is None]
 
     def _store(self, session, topic, partition, batch):
+        if partition >= len(self.leaders.get(topic, ())):
+            return 100 if topic is None else 3, -1, ""
         if self.leaders[topic][partition] != session["broker"]:
             return 6, -1, ""
         if len(batch) > self.max_message_bytes:
             return 10, -1, ""
+        if self._keyless(topic, batch):
+            return 87, -1, "some records have no key"
         action = self.script.popleft() if self.script else None
         if action == EXPIRE:
             self.logs[topic, partition].producers.clear()
@@ -284,6 +376,14 @@ class FakeKafka:
 @pytest.fixture(name="fake")
 def fake_kafka():
     with FakeKafka() as fake:
+        yield fake
+
+
+@pytest.fixture(params=["with topic ids", "without topic ids"])
+def any_fake(request):
+    with FakeKafka() as fake:
+        if request.param == "without topic ids":
+            del fake.versions[1]
         yield fake
 
 

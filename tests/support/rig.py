@@ -9,7 +9,7 @@ from sdk.config.build import build_config
 from sdk.receipt import Ack
 from sdk.routing.queue import Queue
 from sdk.routing.table import RouteTable
-from sdk.transport.base import Delivered, Failed, Limits
+from sdk.transport.base import Delivered, Failed, Limits, Routed
 from storage_local.records.builder import encode_headers
 from storage_local.records.decoder import decode_batch
 
@@ -32,7 +32,7 @@ class Rig:
 
     def route(self, partitions, down=(), now=0):
         queues = [Queue(n, "broker", n not in down) for n in range(partitions)]
-        self.accumulator.set_queues(self.topic, queues)
+        self.accumulator.set_route(self.topic, Routed("t", queues))
         self.parking.place(self.topic, now)
 
     def send(self, value=b"x", now=0, partition=-1, key=None, claim=None):

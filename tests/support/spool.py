@@ -8,29 +8,57 @@ from sdk.transport.kafka.settings import make_settings
 from sdk.transport.spool.backlog import Backlog
 from sdk.transport.spool.directory import SpoolDirectory
 from sdk.transport.spool.forwarder import Forwarder
+from sdk.transport.spool.lookup import identify
+from storage_local.forwarding import is_spool
 
+from .faults import Death
 from .kafka_fake import QUICK
+from .store import numbered
 
 
-def forward(store, addresses, until=None, max_bytes=None, **options):
+def cluster_of(addresses):
+    return identify(make_settings(addresses, build_config(QUICK)), 120, retry=True)[0]
+
+
+def forward(store, addresses, until=None, max_bytes=None, keep_partitions=False, **options):
     """Forward everything and stop cleanly, or end as if killed once `until(forwarder)` holds.
 
-    Returns what was reported.
+    With `max_bytes` the store becomes a spool. Returns what was reported.
     """
     config, reports = build_config(QUICK | options), []
-    directory = SpoolDirectory(store)
+    is_own = max_bytes or is_spool(store.path)
+    directory = SpoolDirectory(store, None if is_own else cluster_of(addresses))
     directory.create(max_bytes)
     backlog = Backlog(directory)
     goal = backlog.goal()
-    forwarder = Forwarder(directory, make_settings(addresses, config), config, reports.append)
+    settings = make_settings(addresses, config)
+    forwarder = Forwarder(directory, settings, config, reports.append, keep_partitions)
     deadline = time.monotonic() + 120
-    with closing(forwarder.client):
-        while not (until(forwarder) if until else not backlog.records_before(goal)):
+    with closing(forwarder.sender):
+        while not (until(forwarder) if until else backlog.is_reached(goal)):
             assert time.monotonic() < deadline, forwarder.troubles
             forwarder.step()
         if not until:
+            forwarder.step()
             forwarder.finish()
     return reports
+
+
+def die_from(first):
+    """A FaultyFileSystem's fault. No kill can tear a position, which is one small write."""
+
+    def fault(number, operation, path):
+        is_midway = operation == "write" and "/positions/" in path
+        return Death if number >= first and not is_midway else None
+
+    return fault
+
+
+def fill_now(store, batches, first=0, topic="t", partition=0):
+    """Batches of two records, stamped so lately that several may be in flight."""
+    now = time.time_ns() // 10**6
+    for start in range(first, first + 2 * batches, 2):
+        store.append(topic, partition, numbered(start, 2, timestamp=now))
 
 
 def numbers(values):

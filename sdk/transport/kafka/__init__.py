@@ -2,10 +2,11 @@
 
 wire, protocol    bytes to values and back; no I/O
 connection        requests and replies to one broker, after `handshake`, `tls` and `sasl`
-brokers           every broker's connection, and the one place that waits
-errand, cluster   leaders and producer ids, which any broker can tell
-lane, client      batches to Produce requests; they neither number nor retry them
-sequence          the numbers that let a broker drop a repeated batch
-batch_lanes       those numbers and the answers, for the engine's batches
-transport         the engine's contract
+brokers           the connections to one cluster, and the one place that waits
+errand, cluster   routes and producer ids, which any broker can tell
+batches           a batch as the sender holds it, and new batches from old ones
+partition         one partition's sequences, retries and splitting
+sender            batches to Produce requests, for either owner: a producer or a spool
+placement         the partition of a record that was placed by another count
+transport         the sender as a producer's target
 """

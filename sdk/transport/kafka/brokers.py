@@ -1,51 +1,87 @@
-"""Every broker's connection, and the one place that waits."""
+"""The connections to one cluster's brokers, and the one place that waits."""
 
 import math
 import time
 from collections.abc import Callable, Collection
 
 from ..network.address import Address
+from ..network.channel import Broken
 from ..network.poller import Poller
 from .connection import Connection
-from .failure import Failure
+from .failure import Failure, quoted
 from .settings import Settings
 
 
 class Brokers:
     def __init__(
-        self, settings: Settings, on_failure: Callable[[Connection, Failure | None, float], None]
+        self,
+        settings: Settings,
+        on_failure: Callable[[Connection, Failure | None, float], None],
+        on_new_cluster: Callable[[], None],
     ) -> None:
         self.poller = Poller()
+        #: Every open connection has confirmed it. None until the first has opened.
+        self.cluster_id: str | None = None
+        #: The brokers as the cluster lists them.
+        self.members: Collection[Address] = ()
         self._settings = settings
         self._on_failure = on_failure
+        self._on_new_cluster = on_new_cluster
         self._connections: dict[Address, Connection] = {}
-        self._members: Collection[Address] = settings.bootstrap
+        self._asked_at: dict[Address, float] = {}
 
     def connection(self, address: Address) -> Connection:
         if address not in self._connections:
-            connection = Connection(address, self._settings, self.poller, self._on_failure)
-            self._connections[address] = connection
+            self._connections[address] = Connection(
+                address, self._settings, self.poller, self._confirm_cluster, self._on_failure
+            )
         return self._connections[address]
 
-    def learn(self, members: Collection[Address]) -> None:
-        """The bootstrap addresses stay, in case the whole cluster moves behind them."""
-        self._members = dict.fromkeys([*members, *self._settings.bootstrap])
+    def is_reachable(self, address: Address) -> bool:
+        is_known = address in self.members or address in self._settings.bootstrap
+        return is_known and not self.connection(address).failures
 
-    def most_promising(self, excluded: Collection[Address]) -> Connection | None:
-        candidates = (self.connection(each) for each in self._members if each not in excluded)
-        return min(candidates, key=lambda c: (c.failures, not c.is_open, c.load), default=None)
+    def choose(self, excluded: Collection[Address], rotate: bool) -> Connection | None:
+        """The broker to ask next: the most promising, or with `rotate` the least recently asked.
+
+        The bootstrap addresses count too, in case the whole cluster has moved behind them.
+        """
+
+        def rank(connection: Connection) -> tuple[float, ...]:
+            turn = self._asked_at.get(connection.address, 0) if rotate else 0
+            return turn, connection.failures, not connection.is_open, connection.load
+
+        addresses = (*self.members, *self._settings.bootstrap)
+        candidates = (self.connection(each) for each in addresses if each not in excluded)
+        if chosen := min(candidates, key=rank, default=None):
+            self._asked_at[chosen.address] = time.monotonic()
+        return chosen
 
     def flush(self, now: float) -> float:
         """Returns when to call again."""
         return min([each.flush(now) for each in list(self._connections.values())], default=math.inf)
 
-    def wait_and_read(self, timeout: float) -> None:
-        self.poller.wait(timeout)
-        now = time.monotonic()
+    def wait_and_read(self, now: float, until: float) -> None:
+        self.poller.wait(until - now)
+        woken_at = time.monotonic()
         for connection in list(self._connections.values()):
-            connection.read(now)
+            connection.read(now, woken_at)
 
     def close(self) -> None:
         self.poller.close()  # first, so that a forked child unregisters nothing of its parent's
         for connection in self._connections.values():
             connection.close()
+
+    def _confirm_cluster(self, connection: Connection, cluster_id: str) -> None:
+        """Follow a new cluster only to an address that the user named, once the old one is gone."""
+        if cluster_id == self.cluster_id:
+            return
+        if self.cluster_id is not None and (
+            connection.address not in self._settings.bootstrap
+            or any(other.is_open for other in self._connections.values())
+        ):
+            raise Broken(
+                f"belongs to the cluster {quoted(cluster_id)}, not to {quoted(self.cluster_id)}"
+            )
+        self.cluster_id, self.members = cluster_id, ()
+        self._on_new_cluster()

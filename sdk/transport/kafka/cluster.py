@@ -1,8 +1,9 @@
 """What the cluster says of itself: who leads each partition, and which producer we are."""
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+
+from attrs import Factory, define
 
 from storage_local.records.header import Bytes
 
@@ -11,148 +12,233 @@ from . import protocol
 from .brokers import Brokers
 from .errand import Errand
 from .failure import Code, Failure, refusal
-from .protocol import Metadata, ProducerId
+from .protocol import Metadata, ProducerId, TopicState
 from .settings import Settings
 from .wire import Reader
 
-Leaders = Sequence[Address | None]
 
+@define(eq=False)
+class Route:
+    """A topic's partitions. A topic that is deleted and made again gets a new Route."""
 
-class TopicNews(NamedTuple):
-    """The answer to `find`, or a change that nobody asked about."""
-
-    topic: str
-    result: Leaders | Failure
-
-
-class NoProducerId(NamedTuple):
-    failure: Failure
+    #: Empty if the brokers do not say.
+    id: bytes
+    #: By partition. None where there is no leader.
+    leaders: Sequence[Address | None]
+    #: The broker that last told us of this many partitions.
+    source: Address
+    #: When the latest request that confirmed it was made.
+    confirmed_at: float = -math.inf
+    #: The ids of earlier topics of this name, which a broker that lags may still give.
+    earlier_ids: set[bytes] = Factory(set)
+    #: A broker has since said that there is no such topic.
+    was_missing: bool = False
+    #: It describes a cluster that has been replaced.
+    is_void: bool = False
 
 
 class Cluster:
-    def __init__(self, brokers: Brokers, settings: Settings) -> None:
-        self.news: list[TopicNews | NoProducerId] = []
-        self.id = ""
-        self.newest_producer: ProducerId | None = None
+    def __init__(
+        self,
+        brokers: Brokers,
+        settings: Settings,
+        on_route: Callable[[str, Route | Failure], None],
+        on_no_producer_id: Callable[[Failure], None],
+    ) -> None:
+        """`on_route` gets the answer to each `want`, and any change that nobody asked about."""
+        self.routes: dict[str, Route] = {}
+        #: Why no broker answered the latest request for metadata.
+        self.failure: Failure | None = None
         self._brokers = brokers
         self._settings = settings
-        self._leaders: dict[str, Leaders] = {}
-        self._sought: set[str] = set()
-        self._stale = False
-        self._survey: _Survey | None = None
-        self._surveyed_at = self._known_as_of = -math.inf
-        self._enrolment: _Enrolment | None = None
+        self._on_route = on_route
+        self._on_no_producer_id = on_no_producer_id
+        self._wanted: dict[str, None] = {}
+        self._ever_wanted: set[str] = set()
+        self._has_new_topic = False
+        self._request: _MetadataRequest | None = None
+        self._fruitless = 0  # refreshes in a row that changed nothing
+        self._ask_at = self._known_as_of = -math.inf
+        self._refresh_all_at = math.inf
+        self._producer: ProducerId | None = None
+        self._id_request: _ProducerIdRequest | None = None
+        self._id_failures = 0
+        self._ask_for_id_at = math.inf
+        self._id_backoff_ends = -math.inf
 
-    def leaders(self, topic: str) -> Leaders:
-        """By partition. Empty until the topic has been found."""
-        return self._leaders.get(topic, ())
+    def want(self, topic: str) -> None:
+        """Ask about a topic, with backoff unless it is new. A cluster that allows it creates it."""
+        self._wanted[topic] = None
+        if topic not in self._ever_wanted:
+            self._ever_wanted.add(topic)
+            self._has_new_topic = True
 
-    def leader(self, topic: str, partition: int) -> Address | None:
-        leaders = self.leaders(topic)
-        return leaders[partition] if partition < len(leaders) else None
-
-    def find(self, topic: str) -> None:
-        """Ask for a topic's leaders. A cluster that allows it creates the topic."""
-        self._sought.add(topic)
-
-    def doubt_leaders(self) -> None:
-        self._stale = True
+    def refresh_all(self) -> None:
+        """Ask about the cluster and the topics that are known, with backoff."""
+        self._refresh_all_at = -math.inf
 
     def producer(self, other_than: int | None = None) -> ProducerId | None:
         """Our producer id. If there is none to use, one is asked for; ask again after a poll."""
-        if self.newest_producer and self.newest_producer.id != other_than:
-            return self.newest_producer
-        if self._enrolment is None or self._enrolment.done:
-            self._enrolment = _Enrolment(self._brokers, self)
+        if self._producer and self._producer.id != other_than:
+            return self._producer
+        if self._id_request is None or self._id_request.done:
+            self._ask_for_id_at = self._id_backoff_ends
         return None
 
+    def forget_producer(self) -> None:
+        """Partitions that start from here on get an id that none has used."""
+        self._producer = None
+
+    def forget_all(self) -> None:
+        """Another cluster has taken this one's place. It gives out the same producer ids again."""
+        self.forget_producer()
+        for topic, route in list(self.routes.items()):
+            route.is_void, route.leaders = True, [None] * len(route.leaders)
+            self._on_route(topic, route)
+
     def advance(self, now: float) -> float:
-        """Returns when to call again."""
-        due = self._enrolment.advance(now) if self._enrolment else math.inf
-        if self._survey and not self._survey.done:
-            survey_due = self._survey.advance(now)
-            if not self._survey.done:
-                return min(due, survey_due)
-        if now < (survey_due := self._next_survey()):
-            return min(due, survey_due)
-        # Only a topic that is sought may be created: a refresh must not revive a deleted one.
-        topics = self._sought or self._leaders
-        self._survey = _Survey(self._brokers, self, list(topics), bool(self._sought), now)
-        if not self._sought:
-            self._stale, self._surveyed_at = False, now
-        elif not self._leaders:
-            self._surveyed_at = now
-        return min(due, self._survey.advance(now))
+        """Start and go on with requests. Returns when to call again."""
+        if now >= self._ask_for_id_at:
+            self._ask_for_id_at = math.inf
+            self._id_request = _ProducerIdRequest(self._brokers, self, self._id_failures > 0)
+        due = self._id_request.advance(now) if self._id_request else math.inf
+        return min(due, self._advance_metadata(now), self._ask_for_id_at)
 
-    def _next_survey(self) -> float:
-        if self._sought:  # the caller keeps the backoff
-            return -math.inf
-        if not self._leaders:
-            return math.inf
-        age = 0 if self._stale else self._settings.metadata_max_age
-        return self._surveyed_at + max(age, self._settings.refresh_backoff, 0.01)
+    def _advance_metadata(self, now: float) -> float:
+        if self._request and not self._request.done:
+            due = self._request.advance(now)
+            if not self._request.done:
+                return due
+        due = max(self._ask_at, -math.inf if self._wanted else self._refresh_all_at)
+        if now < due and (self.failure or not self._has_new_topic):
+            return due
+        if now - self._ask_at > self._settings.retry_backoff.longest:
+            self._fruitless = 0
+        # Only a topic that is wanted may be created: a refresh must not revive a deleted one.
+        wanted, self._wanted, self._has_new_topic = list(self._wanted), {}, False
+        if not wanted or not self.routes:
+            self._refresh_all_at = now + self._settings.metadata_max_age
+        topics = wanted or list(self.routes)
+        self._request = _MetadataRequest(
+            self._brokers, self, topics, bool(wanted), now, rotate=self._fruitless > 0
+        )
+        return self._request.advance(now)
 
-    def learn(self, metadata: Metadata, topics: Sequence[str], as_of: float) -> None:
-        if as_of < self._known_as_of:  # a slow broker's answer to an older question
+    def learn(self, metadata: Metadata, request: "_MetadataRequest", broker: Address) -> None:
+        if request.started_at < self._known_as_of:  # a slow broker's answer to an older question
             return
-        self._known_as_of = as_of
-        if metadata.cluster_id != self.id:  # a producer id means nothing to another cluster
-            self.id, self.newest_producer = metadata.cluster_id, None
-        self._brokers.learn(metadata.brokers)
-        for topic in topics:
-            code, leaders = metadata.topics.get(topic, (0, []))
-            if code or not leaders:
-                code = code or Code.UNKNOWN_TOPIC_OR_PARTITION
-                self.fail_search([topic], refusal(f"Kafka has no route to topic {topic!r}", code))
-            elif topic in self._sought or leaders != self._leaders.get(topic):
-                self._sought.discard(topic)
-                self._leaders[topic] = leaders
-                self.news.append(TopicNews(topic, leaders))
+        self._known_as_of = request.started_at
+        self._brokers.members = metadata.brokers
+        self.failure, has_changed = None, False
+        for topic in request.topics:
+            state = metadata.topics.get(topic, TopicState(0, b"", []))
+            if state.code or not state.leaders:
+                self._learn_of_no_route(topic, state.code, request.is_wanted)
+                continue
+            is_news = self._learn_route(topic, state, broker, request.started_at)
+            has_changed |= is_news
+            if is_news or request.is_wanted:
+                self._on_route(topic, self.routes[topic])
+        self._back_off(request, has_changed)
 
-    def fail_search(self, topics: Sequence[str], failure: Failure) -> None:
-        self.news += [TopicNews(topic, failure) for topic in topics if topic in self._sought]
-        self._sought.difference_update(topics)
+    def fail(self, request: "_MetadataRequest", failure: Failure) -> None:
+        self.failure = failure
+        for topic in request.topics if request.is_wanted else ():
+            self._on_route(topic, failure)
+        self._back_off(request, has_changed=False)
+
+    def take_producer_id(self, answer: ProducerId | Failure, now: float) -> None:
+        if isinstance(answer, Failure):
+            self._id_failures += 1
+            self._id_backoff_ends = now + self._settings.retry_backoff.after(self._id_failures)
+            self._on_no_producer_id(answer)
+        else:
+            self._producer, self._id_failures = answer, 0
+
+    def _back_off(self, request: "_MetadataRequest", has_changed: bool) -> None:
+        self._fruitless = 0 if has_changed else self._fruitless + 1
+        pause = self._settings.retry_backoff.after(max(self._fruitless, 1))
+        self._ask_at = request.started_at + pause
+
+    def _learn_of_no_route(self, topic: str, code: int, is_wanted: bool) -> None:
+        code = code or Code.UNKNOWN_TOPIC_OR_PARTITION
+        if code == Code.UNKNOWN_TOPIC_OR_PARTITION and topic in self.routes:
+            self.routes[topic].was_missing = True
+        if is_wanted:
+            self._on_route(topic, refusal(f"Kafka has no route to topic {topic!r}", code))
+
+    def _learn_route(self, topic: str, state: TopicState, broker: Address, as_of: float) -> bool:
+        """Returns whether anything has changed."""
+        old = self.routes.get(topic)
+        if old is None or self._is_new_topic(old, state, broker):
+            earlier = {*old.earlier_ids, old.id} if old and not old.is_void else set()
+            self.routes[topic] = Route(state.id, state.leaders, broker, as_of, earlier - {b""})
+            return True
+        if state.id in old.earlier_ids or len(state.leaders) < len(old.leaders):
+            self.want(topic)  # this broker seems to lag, so ask another
+            return False
+        has_changed = state.leaders != old.leaders
+        old.id, old.leaders = old.id or state.id, state.leaders
+        old.source, old.confirmed_at, old.was_missing = broker, as_of, False
+        return has_changed
+
+    def _is_new_topic(self, old: Route, state: TopicState, broker: Address) -> bool:
+        if old.is_void:
+            return True
+        if old.id and state.id:
+            return state.id != old.id and state.id not in old.earlier_ids
+        if len(state.leaders) >= len(old.leaders):
+            return old.was_missing and len(state.leaders) > len(old.leaders)
+        # Fewer partitions may be old news, but not from the broker that told us of more.
+        return broker == old.source or not self._brokers.is_reachable(old.source)
 
 
-class _Survey(Errand):
+class _MetadataRequest(Errand):
     api = protocol.METADATA
 
     def __init__(
-        self, brokers: Brokers, cluster: Cluster, topics: list[str], create: bool, now: float
+        self,
+        brokers: Brokers,
+        cluster: Cluster,
+        topics: list[str],
+        is_wanted: bool,
+        now: float,
+        rotate: bool,
     ) -> None:
-        super().__init__(brokers)
+        super().__init__(brokers, rotate)
+        self.topics = topics
+        self.is_wanted = is_wanted
+        self.started_at = now
+        self.was_answered = False
         self._cluster = cluster
-        self._topics = topics
-        self._create = create
-        self._started_at = now
 
     def body(self, version: int) -> Sequence[Bytes]:
-        return [protocol.metadata_request(version, self._topics, self._create)]
+        return [protocol.metadata_request(version, self.topics, create=self.is_wanted)]
 
-    def take(self, reply: Reader, version: int) -> None:
+    def take(self, reply: Reader, version: int, broker: Address, now: float) -> None:
         metadata = protocol.read_metadata(reply, version)
-        self._cluster.learn(metadata, self._topics, self._started_at)
+        if not self.was_answered:
+            self.was_answered = True
+            self._cluster.learn(metadata, self, broker)
 
-    def give_up(self, failure: Failure) -> None:
-        self._cluster.fail_search(self._topics, failure)
+    def give_up(self, failure: Failure, now: float) -> None:
+        self._cluster.fail(self, failure)
 
 
-class _Enrolment(Errand):
+class _ProducerIdRequest(Errand):
     api = protocol.INIT_PRODUCER_ID
 
-    def __init__(self, brokers: Brokers, cluster: Cluster) -> None:
-        super().__init__(brokers)
+    def __init__(self, brokers: Brokers, cluster: Cluster, rotate: bool) -> None:
+        super().__init__(brokers, rotate)
         self._cluster = cluster
 
     def body(self, version: int) -> Sequence[Bytes]:
         return [protocol.init_producer_id_request()]
 
-    def take(self, reply: Reader, version: int) -> None:
+    def take(self, reply: Reader, version: int, broker: Address, now: float) -> None:
         code, producer = protocol.read_producer_id(reply)
-        if code:
-            self.give_up(refusal("Kafka gave no producer id", code))
-        else:
-            self._cluster.newest_producer = producer
+        answer = refusal("Kafka gave no producer id", code) if code else producer
+        self._cluster.take_producer_id(answer, now)
 
-    def give_up(self, failure: Failure) -> None:
-        self._cluster.news.append(NoProducerId(failure))
+    def give_up(self, failure: Failure, now: float) -> None:
+        self._cluster.take_producer_id(failure, now)

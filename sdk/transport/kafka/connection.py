@@ -46,13 +46,16 @@ class Connection:
         address: Address,
         settings: Settings,
         poller: Poller,
+        confirm_cluster: Callable[["Connection", str], None],
         on_failure: Callable[["Connection", Failure | None, float], None],
     ) -> None:
+        """`confirm_cluster` is given the cluster's id before any request, and may raise Broken."""
         self.address = address
         #: Failures since the last answer.
         self.failures = 0
         self._settings = settings
         self._poller = poller
+        self._confirm_cluster = confirm_cluster
         self._on_failure = on_failure
         self._channel: Channel | None = None
         self._handshake: Handshake | None = None
@@ -79,6 +82,13 @@ class Connection:
     def _in_flight(self) -> int:
         return len(self._awaited) + len(self._unacknowledged)
 
+    @property
+    def silent_since(self) -> float:
+        """When the present wait for the broker began. Infinite if nothing is awaited."""
+        if self._channel is None or (self.is_open and not self._in_flight):
+            return math.inf
+        return max(self._active_at, self._throttled_until)
+
     def has_room(self, now: float) -> bool:
         """Whether a request would leave at once. If there is no channel, one will be opened."""
         if not self.is_open:
@@ -95,19 +105,47 @@ class Connection:
         self._throttled_until = now + min(seconds, _LONGEST_THROTTLE)
 
     def flush(self, now: float) -> float:
-        """Connect, send and time out. Returns when to call again."""
+        """Connect and send. Returns when to call again."""
         try:
             return self._flush(now)
         except Broken as error:
-            self._fail(error, now)
+            self.fail(error, now)
             return now
 
-    def read(self, now: float) -> None:
+    def read(self, looked_at: float, now: float) -> None:
+        """Take the replies, and time out if there were none when the wait began, at `looked_at`.
+
+        So a process that was paused finds the replies that came meanwhile.
+        """
+        if self._channel is None:
+            return
         try:
-            for frame in self._channel.read() if self._channel else ():
+            for frame in self._channel.read():
                 self._take_reply(Reader(frame), now)
+            if looked_at >= self._deadline():
+                self._time_out()
         except Broken as error:
-            self._fail(error, now)
+            self.fail(error, now)
+
+    def fail(self, error: Broken, now: float) -> None:
+        """Close the channel, and fail every request."""
+        was_idle = self.is_open and not self.load
+        failure = self._explain(error)
+        sent = [request for *_, request in self._awaited] + self._unacknowledged
+        unsent = list(self._unsent)
+        self._awaited, self._unacknowledged, self._unsent = deque(), [], deque()
+        self._wanted = False
+        self.close()
+        self._reconnect_at = now + self._settings.reconnect_backoff.after(self.failures + 1)
+        if was_idle:  # brokers close idle connections, and no request has failed
+            self._on_failure(self, None, now)
+            return
+        self.failures += 1
+        for request in sent:
+            request.failed(evolve(failure, may_be_written=True), now)
+        for request in unsent:
+            request.failed(failure, now)
+        self._on_failure(self, failure, now)
 
     def close(self) -> None:
         if self._channel:
@@ -131,13 +169,13 @@ class Connection:
                 request.answered(None, 0, now)
             return now
         deadline = self._deadline()
-        if now < deadline:
-            return self._throttled_until if now < self._throttled_until < deadline else deadline
+        return self._throttled_until if now < self._throttled_until < deadline else deadline
+
+    def _time_out(self) -> None:
         if not self.is_open or self._in_flight:
             option = "request" if self.is_open else "socket_connection_setup"
             raise Broken(f"did not answer within {option}_timeout_ms")
         self.close()
-        return now
 
     def _deadline(self) -> float:
         if not self.is_open:
@@ -203,7 +241,9 @@ class Connection:
         try:
             self._write_step(greeting.send(reply))
         except StopIteration as done:
-            self._versions, lifetime_ms = done.value
+            versions, cluster_id, lifetime_ms = done.value
+            self._confirm_cluster(self, cluster_id)
+            self._versions = versions
             life = max(lifetime_ms, 500) / 1000 * _SESSION_SHARE if lifetime_ms > 0 else math.inf
             self._session_ends, self._active_at = now + life, now
             self._handshake, self._wanted = None, False
@@ -211,25 +251,6 @@ class Connection:
 
     def _note_answer(self, now: float) -> None:
         self.failures, self._active_at, self._ever_answered = 0, now, True
-
-    def _fail(self, error: Broken, now: float) -> None:
-        was_idle = self.is_open and not self.load
-        failure = self._explain(error)
-        sent = [request for *_, request in self._awaited] + self._unacknowledged
-        unsent = list(self._unsent)
-        self._awaited, self._unacknowledged, self._unsent = deque(), [], deque()
-        self._wanted = False
-        self.close()
-        self._reconnect_at = now + self._settings.reconnect_backoff.after(self.failures + 1)
-        if was_idle:  # brokers close idle connections, and no request has failed
-            self._on_failure(self, None, now)
-            return
-        self.failures += 1
-        for request in sent:
-            request.failed(evolve(failure, may_be_written=True), now)
-        for request in unsent:
-            request.failed(failure, now)
-        self._on_failure(self, failure, now)
 
     def _explain(self, error: Broken) -> Failure:
         failure = broker_failure(self.address, error)

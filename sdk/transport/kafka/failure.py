@@ -1,8 +1,9 @@
 """Why a request came to nothing, and what each of Kafka's error codes means for a producer."""
 
+from collections.abc import Mapping
 from enum import IntEnum
 
-from attrs import frozen
+from attrs import field, frozen
 
 from ..network.address import Address
 from ..network.channel import Broken
@@ -16,6 +17,8 @@ class Failure:
     #: The broker's error code, if a broker answered.
     code: int | None = None
     cause: BaseException | None = None
+    #: The broker's complaint about each record that it cannot take, by index in the batch.
+    record_errors: Mapping[int, str] = field(factory=dict, eq=False)
 
 
 class Code(IntEnum):
@@ -67,6 +70,9 @@ OUT_OF_SEQUENCE = {
     Code.DUPLICATE_SEQUENCE_NUMBER,
     Code.UNKNOWN_PRODUCER_ID,
 }
+TOO_LARGE = {Code.MESSAGE_TOO_LARGE, Code.RECORD_LIST_TOO_LARGE}
+#: These are about the batch's records. Any other refusal is one that an operator can end.
+BAD_RECORDS = {*TOO_LARGE, Code.INVALID_TIMESTAMP, Code.INVALID_RECORD}
 # Another broker may lead the partition now.
 _STALE_LEADER = {
     Code.UNKNOWN_TOPIC_OR_PARTITION,
@@ -82,6 +88,7 @@ _STALE_LEADER = {
 _RETRIABLE = {
     *OUT_OF_SEQUENCE,
     *_STALE_LEADER,
+    Code.INVALID_PRODUCER_EPOCH,
     Code.CORRUPT_MESSAGE,
     Code.REQUEST_TIMED_OUT,
     Code.COORDINATOR_LOAD_IN_PROGRESS,
@@ -103,8 +110,9 @@ _AFTER_APPEND = {
 _NAMES = {code.value: code.name for code in Code}
 _HINTS: dict[int, str] = {
     Code.UNKNOWN_TOPIC_OR_PARTITION: "the cluster has no such topic or partition",
-    Code.MESSAGE_TOO_LARGE: "batch_size or the record exceeds the topic's max.message.bytes",
-    Code.RECORD_LIST_TOO_LARGE: "batch_size or the record exceeds the topic's segment.bytes",
+    Code.UNKNOWN_TOPIC_ID: "the topic has been deleted",
+    Code.MESSAGE_TOO_LARGE: "the record exceeds the topic's max.message.bytes",
+    Code.RECORD_LIST_TOO_LARGE: "the record exceeds the topic's segment.bytes",
     Code.NOT_ENOUGH_REPLICAS: "fewer replicas are in sync than min.insync.replicas",
     Code.TOPIC_AUTHORIZATION_FAILED: "this user may not write to the topic",
     Code.CLUSTER_AUTHORIZATION_FAILED: "this user may not write with enable_idempotence",

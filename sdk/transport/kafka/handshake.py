@@ -1,4 +1,5 @@
-"""What is said on a new connection before it is of use: agree on versions, then log in.
+"""What is said on a new connection before it is of use: agree on versions, log in, and ask
+which cluster this is.
 
 The handshake is a generator that yields requests and is sent their replies.
 """
@@ -16,20 +17,22 @@ if TYPE_CHECKING:
     from .sasl import Credentials
 
 Step = tuple[Api, int, bytes]
-#: Ends with the broker's versions and the session's life in ms, which is 0 if it has no end.
-Handshake = Generator[Step, Reader, tuple[Versions, int]]
+#: Ends with the broker's versions, its cluster's id, and the session's life in ms (0: no end).
+Handshake = Generator[Step, Reader, tuple[Versions, str, int]]
 
 
 def handshake(credentials: "Credentials | None") -> Handshake:
     code, versions = protocol.read_api_versions((yield API_VERSIONS, 0, b""))
     if code:
         raise Broken(f"refused ApiVersions: {code_name(code)}", retriable=False)
-    for api in (protocol.METADATA, protocol.PRODUCE):
-        versions.best(api)
-    if credentials is None:
-        return versions, 0
-    yield from _offer(credentials.mechanism, versions.best(SASL_HANDSHAKE))
-    return versions, (yield from _log_in(credentials, versions.best(SASL_AUTHENTICATE)))
+    version = versions.best(protocol.METADATA)
+    versions.best(protocol.PRODUCE)
+    lifetime_ms = 0
+    if credentials is not None:
+        yield from _offer(credentials.mechanism, versions.best(SASL_HANDSHAKE))
+        lifetime_ms = yield from _log_in(credentials, versions.best(SASL_AUTHENTICATE))
+    reply = yield protocol.METADATA, version, protocol.metadata_request(version, (), False)
+    return versions, protocol.read_metadata(reply, version).cluster_id, lifetime_ms
 
 
 def _offer(mechanism: str, version: int) -> Generator[Step, Reader, None]:

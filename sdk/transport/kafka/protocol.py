@@ -1,7 +1,8 @@
 """The six requests that a producer makes, and their replies.
 
-Only versions without tagged fields are spoken. They carry all that a producer without transactions
-needs, and every broker from Kafka 1.0 to 4 accepts one of them.
+Every broker from Kafka 1.0 to 4 accepts one of the versions without tagged fields. From 4.1 on,
+Metadata and Produce are spoken in a later version that has topic ids, so that a broker refuses a
+batch that was meant for an earlier topic of the same name.
 """
 
 import struct
@@ -12,7 +13,7 @@ from storage_local.records.header import Bytes
 
 from ..network.address import Address
 from ..network.channel import Broken
-from .wire import INT32, NULL_STRING, Reader, blob, malformed, string
+from .wire import INT32, NULL_STRING, Reader, blob, compact_string, malformed, string, varint
 
 
 class Api(NamedTuple):
@@ -20,10 +21,13 @@ class Api(NamedTuple):
     key: int
     oldest: int
     newest: int
+    #: The flexible version for a broker that has topic ids.
+    with_topic_ids: int | None = None
 
 
-PRODUCE = Api("Produce", 0, 3, 8)
-METADATA = Api("Metadata", 3, 1, 8)
+PRODUCE = Api("Produce", 0, 3, 8, 13)
+PRODUCE_BY_NAME = PRODUCE._replace(with_topic_ids=None)
+METADATA = Api("Metadata", 3, 1, 8, 12)
 SASL_HANDSHAKE = Api("SaslHandshake", 17, 1, 1)
 API_VERSIONS = Api("ApiVersions", 18, 0, 0)
 INIT_PRODUCER_ID = Api("InitProducerId", 22, 0, 1)
@@ -32,12 +36,17 @@ SASL_AUTHENTICATE = Api("SaslAuthenticate", 36, 0, 1)
 #: From this version on a broker answers at once, and expects the client to do the waiting.
 CLIENT_THROTTLES_FROM = 6
 
+# Topic ids came with Fetch 13. A mock broker may list Produce versions that it cannot parse.
+_NEEDED_FOR_TOPIC_IDS = (PRODUCE, METADATA, Api("Fetch", 1, 13, 13, 13))
+_FLEXIBLE_FROM = 9
+_NO_TAGS = b"\0"
+_TOPIC_ID_SIZE = 16
+
 _MOST_BROKERS = 10_000  # each costs far more memory here than bytes in a reply
 
 _REQUEST_HEADER = struct.Struct(">ihhi")
 _VERSION_RANGE = struct.Struct(">hhh")
-_ACKS = struct.Struct(">hii")
-_PARTITION_DATA = struct.Struct(">ii")
+_ACKS = struct.Struct(">hi")
 _PARTITION_STATE = struct.Struct(">hii")
 _PARTITION_RESULT = struct.Struct(">ihqq")
 _PRODUCER_ID = struct.Struct(">ihqh")
@@ -49,8 +58,11 @@ class Versions:
 
     def __init__(self, ranges: Mapping[int, tuple[int, int]]) -> None:
         self._ranges = ranges
+        self._has_topic_ids = all(map(self._speaks_with_topic_ids, _NEEDED_FOR_TOPIC_IDS))
 
     def best(self, api: Api) -> int:
+        if api.with_topic_ids and self._has_topic_ids:
+            return api.with_topic_ids
         oldest, newest = self._ranges.get(api.key, (0, -1))
         if newest < api.oldest or oldest > api.newest:
             theirs = f"versions {oldest} to {newest}" if newest >= 0 else "no version"
@@ -60,9 +72,15 @@ class Versions:
             )
         return min(newest, api.newest)
 
+    def _speaks_with_topic_ids(self, api: Api) -> bool:
+        oldest, newest = self._ranges.get(api.key, (0, -1))
+        return api.with_topic_ids in range(oldest, newest + 1)
+
 
 class TopicState(NamedTuple):
     code: int
+    #: Empty if the broker does not say.
+    id: bytes
     #: By partition. None where there is no leader.
     leaders: list[Address | None]
 
@@ -82,15 +100,18 @@ class PartitionResult(NamedTuple):
     code: int
     base_offset: int
     log_append_time: int
-    detail: str
+    detail: str = ""
+    #: The broker's complaint about each record that it cannot take, by index in the batch.
+    record_errors: Mapping[int, str] | None = None
 
 
-UNKNOWN_OFFSET = PartitionResult(0, -1, -1, "")
+UNKNOWN_OFFSET = PartitionResult(0, -1, -1)
 
 
 def request_header(api: Api, version: int, number: int, client_id: bytes, body_size: int) -> bytes:
-    size = _REQUEST_HEADER.size - INT32.size + len(client_id) + body_size
-    return _REQUEST_HEADER.pack(size, api.key, version, number) + client_id
+    rest = client_id + _NO_TAGS if version == api.with_topic_ids else client_id
+    size = _REQUEST_HEADER.size - INT32.size + len(rest) + body_size
+    return _REQUEST_HEADER.pack(size, api.key, version, number) + rest
 
 
 def read_api_versions(reply: Reader) -> tuple[int, Versions]:
@@ -115,6 +136,9 @@ def read_sasl_authenticate(reply: Reader, version: int) -> tuple[int, str, bytes
 
 
 def metadata_request(version: int, topics: Collection[str], create: bool) -> bytes:
+    if version >= _FLEXIBLE_FROM:
+        names = (bytes(_TOPIC_ID_SIZE) + compact_string(topic) + _NO_TAGS for topic in topics)
+        return varint(len(topics) + 1) + b"".join(names) + bytes([create, False]) + _NO_TAGS
     body = INT32.pack(len(topics)) + b"".join(map(string, topics))
     if version >= 4:
         body += bytes([create])
@@ -122,6 +146,7 @@ def metadata_request(version: int, topics: Collection[str], create: bool) -> byt
 
 
 def read_metadata(reply: Reader, version: int) -> Metadata:
+    _begin(reply, version)
     reply.skip(4 if version >= 3 else 0)  # throttle time
     if (broker_count := reply.count()) > _MOST_BROKERS:
         raise malformed(f"it lists {broker_count} brokers")
@@ -131,17 +156,26 @@ def read_metadata(reply: Reader, version: int) -> Metadata:
     topics = {}
     for _ in range(reply.count()):
         code, name = reply.int16(), reply.string()
+        topic_id = reply.take(_TOPIC_ID_SIZE if reply.flexible else 0)
         reply.skip(1)  # is it internal?
         leaders = dict(_read_leaders(reply, version))
         if leaders.keys() != set(range(len(leaders))):
             raise malformed("a topic's partitions are not numbered from 0")
-        topics[name] = TopicState(code, [brokers.get(leaders[p]) for p in range(len(leaders))])
+        addresses = [brokers.get(leaders[partition]) for partition in range(len(leaders))]
+        topics[name] = TopicState(code, topic_id if any(topic_id) else b"", addresses)
         reply.skip(4 if version >= 8 else 0)  # authorized operations
+        reply.skip_tags()
     return Metadata(cluster_id, list(brokers.values()), topics)
+
+
+def _begin(reply: Reader, version: int) -> None:
+    reply.flexible = version >= _FLEXIBLE_FROM
+    reply.skip_tags()  # the header's
 
 
 def _read_broker(reply: Reader) -> tuple[int, Address]:
     broker, host, port, _rack = reply.int32(), reply.string(), reply.int32(), reply.string()
+    reply.skip_tags()
     if not (0 < len(host) < 256 and host.isprintable() and 0 <= port < 1 << 16):
         raise malformed("a broker has an impossible address")
     return broker, Address(host, port)
@@ -153,6 +187,7 @@ def _read_leaders(reply: Reader, version: int) -> Iterator[tuple[int, int]]:
         reply.skip(4 if version >= 7 else 0)  # leader epoch
         for _replica_list in range(3 if version >= 5 else 2):
             reply.skip(4 * reply.count())
+        reply.skip_tags()
         yield partition, leader
 
 
@@ -167,36 +202,61 @@ def read_producer_id(reply: Reader) -> tuple[int, ProducerId]:
     return code, ProducerId(producer_id, epoch)
 
 
+def topic_key(version: int, name: str, topic_id: bytes) -> str | bytes:
+    """What a Produce request and its reply call a topic."""
+    return topic_id if version >= _FLEXIBLE_FROM else name
+
+
 def produce_request(
-    acks: int, timeout_ms: int, topics: Mapping[str, Sequence[tuple[int, Bytes]]]
+    version: int,
+    acks: int,
+    timeout_ms: int,
+    topics: Mapping[str | bytes, Sequence[tuple[int, Bytes]]],
 ) -> list[Bytes]:
-    """The body in pieces, so that no batch is copied. It is the same in every version we speak."""
-    pieces: list[Bytes] = [NULL_STRING + _ACKS.pack(acks, timeout_ms, len(topics))]
+    """The body in pieces, so that no batch is copied."""
+    pieces: list[Bytes] = []
+    options = _ACKS.pack(acks, timeout_ms)
+    flexible = version >= _FLEXIBLE_FROM
+    if flexible:
+        between = b"\0" + options + varint(len(topics) + 1)  # no transactional id
+    else:
+        between = NULL_STRING + options + INT32.pack(len(topics))
+    tags = _NO_TAGS if flexible else b""
     for topic, batches in topics.items():
-        pieces.append(string(topic) + INT32.pack(len(batches)))
+        if isinstance(topic, bytes):
+            between += topic + varint(len(batches) + 1)
+        else:
+            between += string(topic) + INT32.pack(len(batches))
         for partition, batch in batches:
-            pieces += _PARTITION_DATA.pack(partition, len(batch)), batch
-    return pieces
+            size = varint(len(batch) + 1) if flexible else INT32.pack(len(batch))
+            pieces += between + INT32.pack(partition) + size, batch
+            between = tags
+        between += tags
+    return [*pieces, between + tags] if flexible else pieces
 
 
-def read_produce(reply: Reader, version: int) -> tuple[dict[tuple[str, int], PartitionResult], int]:
-    """The results by topic and partition, and the throttle time in ms."""
+def read_produce(
+    reply: Reader, version: int
+) -> tuple[dict[tuple[str | bytes, int], PartitionResult], int]:
+    """The results by `topic_key` and partition, and the throttle time in ms."""
+    _begin(reply, version)
     results = {}
     for _ in range(reply.count()):
-        topic = reply.string()
+        topic = reply.take(_TOPIC_ID_SIZE) if reply.flexible else reply.string()
         for _ in range(reply.count()):
             partition, code, offset, append_time = reply.unpack(_PARTITION_RESULT)
             reply.skip(8 if version >= 5 else 0)  # log start offset
-            detail = _read_detail(reply) if version >= 8 else ""
-            results[topic, partition] = PartitionResult(code, offset, append_time, detail)
+            errors, detail = None, ""
+            if version >= 8:
+                errors = dict([_read_record_error(reply) for _ in range(reply.count())])
+                detail = reply.string()
+            reply.skip_tags()
+            results[topic, partition] = PartitionResult(code, offset, append_time, detail, errors)
+        reply.skip_tags()
     return results, reply.int32()
 
 
-def _read_detail(reply: Reader) -> str:
-    """The complaint about the first bad record, which says more than the summary after it."""
-    first = ""
-    for _ in range(reply.count()):
-        _index, complaint = reply.int32(), reply.string()
-        first = first or complaint
-    summary = reply.string()
-    return first or summary
+def _read_record_error(reply: Reader) -> tuple[int, str]:
+    index, complaint = reply.int32(), reply.string()
+    reply.skip_tags()
+    return index, complaint

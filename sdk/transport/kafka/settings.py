@@ -39,8 +39,16 @@ class Settings:
     setup_timeout: float
     max_idle: float
     metadata_max_age: float
-    refresh_backoff: float
+    retry_backoff: Backoff
     reconnect_backoff: Backoff
+
+    @property
+    def batches_in_flight(self) -> int:
+        """For each partition. Without sequences, a retry could land behind a later batch.
+
+        With acks=0 only a connection can fail, and it takes all later batches with it.
+        """
+        return self.max_in_flight if self.idempotent or self.acks == 0 else 1
 
     @property
     def request_timeout_ms(self) -> int:
@@ -67,7 +75,11 @@ def make_settings(addresses: Iterable[tuple[str, int]], config: Config) -> Setti
         setup_timeout=options.socket_connection_setup_timeout_ms / 1000,
         max_idle=options.connections_max_idle_ms / 1000,
         metadata_max_age=options.metadata_max_age_ms / 1000,
-        refresh_backoff=config.retry_backoff_ms / 1000,
+        retry_backoff=Backoff(
+            max(config.retry_backoff_ms, 1) / 1000,  # or a lasting failure would be a hot loop
+            max(config.retry_backoff_max_ms, 1) / 1000,
+            Random(),
+        ),
         reconnect_backoff=Backoff(
             options.reconnect_backoff_ms / 1000, options.reconnect_backoff_max_ms / 1000, Random()
         ),

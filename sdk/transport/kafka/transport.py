@@ -1,76 +1,232 @@
-"""Kafka as the engine's target."""
+"""Kafka as the engine's target: the sender, owned by a producer."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+from attrs import define
+
+from storage_local.records.record import Record
 
 from ...config.producer import Config
-from ...errors import InvalidValueError
-from ...routing.queue import Queue
-from ..base import Event, Limits, Routed, RouteFailed, Shipment, Transport
-from .batch_lanes import IdempotentLane, PlainLane
-from .client import Client
-from .cluster import NoProducerId, TopicNews
+from ...errors import InvalidValueError, ProducerError
+from ...message import Message
+from ...receipt import Ack, Receipt
+from ...routing.choice import Choice
+from ...routing.murmur2 import partition_for_key
+from ...routing.queue import ANY_QUEUE, Queue
+from ..base import (
+    Delivered,
+    Event,
+    Failed,
+    Limits,
+    PartDelivered,
+    PartFailed,
+    Retrying,
+    Routed,
+    RouteFailed,
+    Shipment,
+    Transport,
+)
+from .batches import Sendable
+from .cluster import Route
 from .failure import Failure
+from .sender import KafkaSender
 from .settings import make_settings
+
+if TYPE_CHECKING:
+    from ...accumulator.batch import ProducerBatch
 
 
 class KafkaTransport(Transport):
     def __init__(self, addresses: Iterable[tuple[str, int]], config: Config) -> None:
-        self._settings = settings = make_settings(addresses, config)
-        # Without sequence numbers, a retry could land behind a later batch. With acks=0 only a
-        # connection can fail, and it takes all later batches with it.
-        keeps_order = settings.idempotent or settings.acks == 0 or config.retries == 0
-        self.limits = Limits(in_flight_per_queue=settings.max_in_flight if keeps_order else 1)
-        self._client = Client(settings)
-        self._lanes: dict[tuple[str, int], PlainLane] = {}
+        settings = make_settings(addresses, config)
+        self.limits = Limits(in_flight_per_queue=settings.batches_in_flight, keeps_choices=True)
+        self._retries = config.retries
+        self._sender = KafkaSender(settings, self)
         self._events: list[Event] = []
+        self._routes: dict[str, Routed] = {}
+        self._recalled: dict[str, list[tuple[int, Sendable]]] = {}
 
     def request_route(self, topic: str) -> None:
-        self._client.cluster.find(topic)
+        self._sender.want(topic)
 
     def submit(self, shipments: Sequence[Shipment]) -> None:
         for topic, queue, batches in shipments:
-            lane = self._lanes.get((topic, queue.id)) or self._new_lane(topic, queue.id)
-            lane.waiting.extend(batches)
-            self._client.add(lane)
+            sendables = [
+                Sendable(
+                    _Submitted(batch, self._events, self._retries),
+                    range(batch.record_count),
+                    batch,
+                    batch.builder.max_timestamp,
+                )
+                for batch in batches
+            ]
+            route = self._routes[topic]
+            if batches[0].lane.generation == route.generation:
+                self._sender.add(topic, queue.id, sendables)
+            else:
+                for sendable in sendables:
+                    self._place_again(route, queue.id, sendable)
 
     def poll(self, timeout: float | None) -> Sequence[Event]:
-        for news in self._client.poll(0 if self._events else timeout):
-            if isinstance(news, NoProducerId):
-                self._return_unnumbered(news.failure)
-            else:
-                self._events.append(_route_event(news))
+        self._sender.poll(timeout, self._events.__len__)
         events = self._events.copy()
         self._events.clear()
         return events
 
     def wake(self) -> None:
-        self._client.wake()
+        self._sender.wake()
 
     def close(self) -> None:
-        self._client.close()
+        self._sender.close()
 
     def abandon(self) -> None:
-        self._client.close()
+        self._sender.close()
 
     def metrics(self) -> dict[str, float]:
-        return {"produce-throttle-time-max": self._client.longest_throttle_ms}
+        return {
+            "produce-throttle-time-max": self._sender.longest_throttle_ms,
+            "record-possible-duplicate-total": self._sender.possible_duplicates,
+        }
 
     def check_topic(self, topic: str) -> None:
         check_topic_name(topic)
 
-    def _new_lane(self, topic: str, partition: int) -> PlainLane:
-        lane = self._lanes[topic, partition] = (
-            IdempotentLane(topic, partition, self._events, self._client.cluster)
-            if self._settings.idempotent
-            else PlainLane(topic, partition, self._events)
-        )
-        return lane
+    # As the sender's owner:
 
-    def _return_unnumbered(self, failure: Failure) -> None:
-        for lane in self._lanes.values():
-            if isinstance(lane, IdempotentLane) and lane.sequencer.producer is None:
-                lane.return_waiting(failure)
+    def routed(self, topic: str, route: Route | Failure) -> None:
+        if isinstance(route, Failure):
+            self._events.append(RouteFailed(topic, route.reason, route.retriable, route.cause))
+            return
+        queues = [
+            Queue(number, str(leader or ""), leader is not None)
+            for number, leader in enumerate(route.leaders)
+        ]
+        old, recalled = self._routes.get(topic), self._recalled.pop(topic, None)
+        moves = old is not None and recalled is not None and len(old.queues) != len(queues)
+        new = self._routes[topic] = Routed(topic, queues, (old.generation if old else 0) + moves)
+        self._events.append(new)
+        for partition, batch in recalled or ():
+            if moves:
+                self._place_again(new, partition, batch)
+            else:
+                self._sender.add(topic, partition, [batch])
+
+    def recalled(self, topic: str, batches: list[tuple[int, Sendable]]) -> None:
+        self._recalled[topic] = batches
+
+    def before_sending(self) -> None:
+        pass
+
+    def _place_again(self, route: Routed, old_partition: int, batch: Sendable) -> None:
+        """Send a batch's records where they belong in a topic that has replaced theirs."""
+        origin = batch.origin
+        assert isinstance(origin, _Submitted)
+        records, codec_id = batch.decode()
+        places: dict[int | str, list[int]] = defaultdict(list)
+        for number, (index, record) in enumerate(zip(batch.positions, records, strict=True)):
+            try:
+                places[origin.place(index, record, old_partition, route.queues)].append(number)
+            except ProducerError as error:
+                places[str(error)].append(number)
+        for place, numbers in places.items():
+            positions = [batch.positions[number] for number in numbers]
+            part = batch.part(positions, [records[number] for number in numbers], codec_id)
+            if isinstance(place, str):
+                origin.failed(part, Failure(place, retriable=False))
+            else:
+                self._sender.add(route.topic, place, [part])
+
+
+class _Submitted:
+    """One of the engine's batches, as the origin of what the sender makes of it."""
+
+    def __init__(self, batch: "ProducerBatch", events: list[Event], retries: int) -> None:
+        self._batch = batch
+        self._events = events
+        self._retries = retries
+        self._unsettled = batch.record_count
+        self._on_the_wire: set[Sendable] = set()
+
+    @property
+    def is_abandoned(self) -> bool:
+        return self._batch.finished
+
+    def sending(self, part: Sendable) -> None:
+        self._on_the_wire.add(part)
+        self._batch.on_the_wire = True
+
+    def returned(self, part: Sendable) -> None:
+        self._on_the_wire.discard(part)
+        self._batch.in_doubt |= part.in_doubt
+        self._batch.on_the_wire = bool(self._on_the_wire)
+
+    def stored(
+        self, part: Sendable, partition: int, offset: int | None, appended_ms: int | None
+    ) -> None:
+        batch = self._batch
+        ack = Ack(offset) if appended_ms is None else _AppendTimeAck(offset, appended_ms)
+        if part.encoded is batch:
+            self._on_the_wire.clear()  # or it and its part would wait for the garbage collector
+            self._events.append(Delivered([batch], ack))
+        else:
+            self._on_the_wire.discard(part)
+            batch.on_the_wire = bool(self._on_the_wire)
+            self._settle(PartDelivered(batch, part.positions, Queue(partition, ""), ack))
+
+    def failed(self, part: Sendable, failure: Failure) -> bool:
+        batch, reason = self._batch, failure.reason
+        self.returned(part)
+        if failure.retriable and part.attempts <= self._retries and not batch.finished:
+            self._events.append(Retrying(batch, len(part.positions), reason))
+            return True
+        if part.encoded is batch:
+            self._events.append(Failed([batch], reason, False, part.in_doubt, failure.cause))
+        else:
+            self._settle(PartFailed(batch, part.positions, reason, part.in_doubt, failure.cause))
+        return False
+
+    def place(self, index: int, record: Record, partition: int, queues: Sequence[Queue]) -> int:
+        """The partition for a record that was in this one. Raises ProducerError if it has none."""
+        batch = self._batch
+        choices = batch.choices or []
+        choice = choices[index] if index < len(choices) else None
+        if choice is True:
+            if partition >= len(queues):
+                raise InvalidValueError(f"topic {batch.topic!r} has no partition {partition} now")
+            return partition
+        if choice is not None:
+            again = Choice(choice[0], _as_message(batch.topic, record), choice[1])
+            again.make(queues, [queue for queue in queues if queue.available] or queues)
+            if again.queue is not None and again.queue is not ANY_QUEUE:
+                return again.queue.id % len(queues)
+        elif record.key is not None:
+            return partition_for_key(record.key, len(queues))
+        return partition % len(queues)
+
+    def _settle(self, event: PartDelivered | PartFailed) -> None:
+        self._events.append(event)
+        self._unsettled -= len(event.indexes)
+        if not self._unsettled:
+            self._events.append(Delivered([self._batch], Ack(None)))
+
+
+@define
+class _AppendTimeAck(Ack):
+    """The topic replaces each record's timestamp with the broker's time."""
+
+    appended_ms: int
+
+    def receipt(self, topic: str, queue: Queue, index: int, timestamp_ms: int) -> Receipt:
+        return super().receipt(topic, queue, index, self.appended_ms)
+
+
+def _as_message(topic: str, record: Record) -> Message:
+    headers, tag = record.headers, record.tag
+    given = tuple(headers if tag is None else headers[:-1])
+    return Message(topic, record.value, record.key, given, record.timestamp_ms, None, tag)
 
 
 def check_topic_name(topic: str) -> None:
@@ -79,11 +235,3 @@ def check_topic_name(topic: str) -> None:
             f"topic {topic!r:.80} is not a valid name for Kafka: use 1 to 249 of the characters "
             "A-Z a-z 0-9 . _ - (but not '.' or '..')"
         )
-
-
-def _route_event(news: TopicNews) -> Event:
-    topic, result = news
-    if isinstance(result, Failure):
-        return RouteFailed(topic, result.reason, result.retriable, result.cause)
-    queues = [Queue(n, str(leader or ""), leader is not None) for n, leader in enumerate(result)]
-    return Routed(topic, queues)

@@ -15,6 +15,16 @@ def string(text: str) -> bytes:
     return INT16.pack(len(data)) + data
 
 
+def varint(number: int) -> bytes:
+    """Unsigned, as the flexible versions write lengths."""
+    return bytes([number]) if number < 0x80 else bytes([number & 0x7F | 0x80]) + varint(number >> 7)
+
+
+def compact_string(text: str) -> bytes:
+    data = text.encode()
+    return varint(len(data) + 1) + data
+
+
 def blob(data: bytes) -> bytes:
     return INT32.pack(len(data)) + data
 
@@ -29,6 +39,8 @@ class Reader:
     def __init__(self, data: bytes | bytearray) -> None:
         self._data = data
         self._position = 0
+        #: A flexible version writes lengths as varints, and ends each structure with tagged fields.
+        self.flexible = False
 
     def unpack(self, layout: struct.Struct) -> tuple[Any, ...]:
         return layout.unpack_from(self._data, self.skip(layout.size))
@@ -51,19 +63,33 @@ class Reader:
 
     def count(self) -> int:
         """The length of an array. A null array is empty."""
-        count = self.int32()
+        count = self._varint() - 1 if self.flexible else self.int32()
         if count > len(self._data) - self._position:
             raise malformed(f"it is too short for a list of {count}")
         return max(count, 0)
 
     def string(self) -> str:
         """A null string is empty."""
-        size = self.int16()
-        return self._take(size).decode(errors="replace") if size > 0 else ""
+        size = self._varint() - 1 if self.flexible else self.int16()
+        return self.take(size).decode(errors="replace") if size > 0 else ""
 
     def blob(self) -> bytes:
-        return self._take(max(self.int32(), 0))
+        return self.take(max(self.int32(), 0))
 
-    def _take(self, size: int) -> bytes:
+    def take(self, size: int) -> bytes:
         start = self.skip(size)
         return bytes(self._data[start : start + size])
+
+    def skip_tags(self) -> None:
+        for _ in range(self._varint() if self.flexible else 0):
+            self._varint()
+            self.skip(self._varint())
+
+    def _varint(self) -> int:
+        number = 0
+        for shift in (0, 7, 14, 21, 28):
+            byte = self._data[self.skip(1)]
+            number |= (byte & 0x7F) << shift
+            if byte < 0x80:
+                return number
+        raise malformed("a length has too many digits")

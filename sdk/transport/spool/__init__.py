@@ -1,12 +1,17 @@
 """A store in front of Kafka, and the forwarder that empties it.
 
 directory    what forwarding keeps under `spool/` in a store
-position     how far a partition has been forwarded, and under which producer id
-source       a partition's synced batches, as a broker will take them
-lane         one partition's batches in flight, and the rules that keep them single
-forwarder    every lane, and the deleting of what has been forwarded
+binding      which cluster a spool belongs to
+generations  which local logs hold a topic's records, for each partition count that it has had
+refusals     the records that Kafka will never take
+position     how far a log has been forwarded, and the stamps of the batches in doubt
+source       a log's synced, committed batches
+progress     one position, kept up to date with the sender's answers
+placing      records that were placed by another count, on their way to the right partitions
+topic        one topic's logs, in the order that keeps each key's records in order
+forwarder    every topic, as the owner of a Kafka sender
 service      the thread that forwards while it holds the directory's lock
 backlog      what is left, read from disk by any process
-cap, census  the size limit, and asking for a new topic's partition count
+cap, lookup  the size limit, and asking the cluster for its id and its partition counts
 transport    the engine's contract
 """

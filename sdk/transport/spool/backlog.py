@@ -7,8 +7,9 @@ from contextlib import suppress
 from storage_local import StoreError, Topic, UnknownTopicError
 
 from .directory import SpoolDirectory
+from .refusals import Refusals
 
-#: The end offset of each partition at some moment.
+#: The end offset, at some moment, of each log that had not been forwarded that far.
 Goal = dict[tuple[Topic, int], int]
 
 
@@ -18,20 +19,20 @@ class Backlog:
         self._store = directory.store
 
     def goal(self) -> Goal:
-        return {(t, n): self._store.end_offset(t.name, n) for t, n in self._partitions()}
+        ends = {(t, n): self._store.end_offset(t.name, n) for t, n in self._partitions()}
+        return {log: end for log, end in ends.items() if self._forwarded(*log, end) < end}
+
+    def is_reached(self, goal: Goal) -> bool:
+        """Whether the forwarder has passed it. The logs that it has passed are taken out."""
+        while goal:
+            log, end = next(reversed(goal.items()))
+            if self._forwarded(*log, end) < end:
+                return False
+            goal.popitem()
+        return True
 
     def records_before(self, goal: Goal) -> int:
         return sum(end - offset for _, offset, end in self._unfinished(goal))
-
-    def has_gap(self, goal: Goal) -> bool:
-        """Whether the forwarder has yet to report records that were deleted before it came."""
-        for (topic, number), end in goal.items():
-            with suppress(UnknownTopicError):
-                start = min(self._store.start_offset(topic.name, number), end)
-                position = self._directory.position(topic, number)
-                if (position.offset if position else 0) < start:
-                    return True
-        return False
 
     def disk_bytes(self) -> int:
         return sum(self._store.size(topic.name, number) for topic, number in self._partitions())
@@ -44,23 +45,29 @@ class Backlog:
             "spool-backlog-records": sum(end - offset for _, offset, end in unfinished),
             "spool-backlog-age-ms": now_ms - min([now_ms, *(t for t in times if t >= 0)]),
             "spool-bytes": self.disk_bytes(),
-            "spool-refused-total": self._directory.refused_count(),
+            "spool-refused-total": Refusals(self._store.path).count(),
         }
 
     def _partitions(self) -> Iterator[tuple[Topic, int]]:
         return ((t, n) for t in self._directory.topics() for n in range(t.num_partitions))
 
+    def _forwarded(self, topic: Topic, log: int, end: int) -> int:
+        """The offset that the forwarder has reached, or `end` if the topic has been deleted."""
+        position = self._directory.position(topic, log)
+        offset = position.offset if position else 0
+        if offset < end and (found := self._store._find(topic.name)) != topic:
+            return offset if found and found.id == topic.id else end
+        if topic.imported and offset > end and offset > self._store.end_offset(topic.name, log):
+            return 0  # the forwarder will not believe it either
+        return offset
+
     def _unfinished(self, goal: Goal) -> Iterator[tuple[tuple[Topic, int], int, int]]:
-        for (topic, number), end in goal.items():
+        for (topic, log), end in goal.items():
             with suppress(UnknownTopicError):  # it has been deleted, and so has its backlog
-                position = self._directory.position(topic, number)
-                offset = position.offset if position else 0
-                if offset > end and offset > self._store.end_offset(topic.name, number):
-                    offset = 0  # the forwarder will not believe it either
+                if (offset := self._forwarded(topic, log, end)) < end:
+                    offset = max(offset, self._store.start_offset(topic.name, log))
                 if offset < end:
-                    offset = max(offset, self._store.start_offset(topic.name, number))
-                if offset < end:
-                    yield (topic, number), offset, end
+                    yield (topic, log), offset, end
 
     def _timestamp(self, topic: Topic, partition: int, offset: int) -> int:
         with suppress(StoreError):  # it has just been forwarded and deleted, or it is damaged

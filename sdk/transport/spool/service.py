@@ -6,6 +6,7 @@ import os
 import threading
 import time
 from collections.abc import Callable
+from contextlib import closing
 
 from storage_local import StoreError, open_store
 from storage_local.errors import disk_error
@@ -14,7 +15,7 @@ from ...config.producer import Config
 from ...errors import InvalidValueError
 from ..kafka.failure import Failure
 from ..kafka.settings import Settings
-from .directory import SpoolDirectory, lock_path
+from .directory import SpoolDirectory
 from .forwarder import Forwarder
 
 _TRY_AGAIN_AFTER = 0.2
@@ -32,23 +33,25 @@ def check_forwardable(settings: Settings) -> None:
 class ForwardingService:
     def __init__(
         self,
-        path: str,
+        directory: SpoolDirectory,
         settings: Settings,
         config: Config,
         report: Callable[[str], None],
+        keep_partitions: bool = False,
     ) -> None:
         #: Why partitions are stuck, as far as this process knows.
         self.troubles: list[Failure] = []
-        #: What Kafka has acknowledged to this process. Up to date once it has stopped.
-        self.stored_records = 0
-        self._path, self._settings, self._config = path, settings, config
+        #: What Kafka has acknowledged to this process, and what it may have sent twice.
+        self.stored_records = self.possible_duplicates = 0
+        self._path, self._cluster_id = directory.store.path, directory.cluster_id
+        self._settings, self._config, self._keep_partitions = settings, config, keep_partitions
         self._report = report
         self._forwarder: Forwarder | None = None
         self._troubled_since = math.inf
         self._reported: dict[str, float] = {}
         self._stopping = threading.Event()
         try:
-            self._lock = os.open(lock_path(path), os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK)
+            self._lock = os.open(directory.lock_path, os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK)
         except OSError as error:
             raise disk_error(error) from error
         self._thread = threading.Thread(target=self._run, name="forebay-forwarder", daemon=True)
@@ -67,13 +70,13 @@ class ForwardingService:
         """Batches in flight are left unanswered. The next forwarder sends them as repeats."""
         self._stopping.set()
         if forwarder := self._forwarder:
-            forwarder.client.wake()
+            forwarder.sender.wake()
         self._thread.join(timeout)
 
     def abandon(self) -> None:
         """In a forked child. It shares the parent's lock, so unlocking would free that too."""
         if self._forwarder:
-            self._forwarder.client.close()
+            self._forwarder.sender.close()
         self._close_lock()
 
     def _close_lock(self) -> None:
@@ -84,6 +87,7 @@ class ForwardingService:
     def _run(self) -> None:
         try:
             while not self._stopping.is_set():
+                pause = _TRY_AGAIN_AFTER
                 try:
                     if self._try_lock():
                         self._forward()
@@ -91,9 +95,10 @@ class ForwardingService:
                     known = isinstance(error, StoreError | OSError)
                     passing = getattr(error, "retriable", False)
                     # At once, because the next attempt starts with a step that has no trouble.
-                    failure = Failure(str(error) if known else repr(error), passing)
+                    failure = Failure(str(error) if known else repr(error), passing, cause=error)
                     self._note([failure], patience=0)
-                self._stopping.wait(_TRY_AGAIN_AFTER)
+                    pause *= 1 if passing else 5
+                self._stopping.wait(pause)
         finally:
             fcntl.flock(self._lock, fcntl.LOCK_UN)  # a forked child may have the descriptor too
             self._close_lock()
@@ -107,17 +112,18 @@ class ForwardingService:
 
     def _forward(self) -> None:
         with open_store(self._path, create=False) as store:
-            directory = SpoolDirectory(store)
-            forwarder = Forwarder(directory, self._settings, self._config, self._report)
-            self._forwarder = forwarder
-            try:
+            directory = SpoolDirectory(store, self._cluster_id)
+            self._forwarder = forwarder = Forwarder(
+                directory, self._settings, self._config, self._report, self._keep_partitions
+            )
+            stored, doubled = self.stored_records, self.possible_duplicates
+            with closing(forwarder.sender):
                 while not self._stopping.is_set():
                     forwarder.step()
+                    self.stored_records = stored + forwarder.stored_records
+                    self.possible_duplicates = doubled + forwarder.sender.possible_duplicates
                     self._note(forwarder.troubles, _REPORT_AFTER)
                 forwarder.finish()
-            finally:
-                self.stored_records += forwarder.stored_records
-                forwarder.client.close()
 
     def _note(self, troubles: list[Failure], patience: float) -> None:
         self.troubles = troubles

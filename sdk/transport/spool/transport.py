@@ -1,7 +1,7 @@
 """A spool as the engine's target: a local store with a cap, and a forwarder behind it.
 
-A topic's partition count decides where keys go. In order of trust it is what the spool has kept,
-what the cluster says, or `num_partitions`. Failing those it is a guess, for keyless records only.
+Records are placed by the cluster's partition count. If that does not come soon, they are placed by
+a guess, and the forwarder places them again if the guess was wrong.
 """
 
 import logging
@@ -11,25 +11,29 @@ from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING
 
-from attrs import evolve
+from attrs import define
 
-from storage_local import StoreError, UnknownTopicError, open_store
+from storage_local import StoreError, open_store
 
 from ...config.producer import Config
 from ...errors import InvalidValueError, TargetError, UndeliveredError, WaitTimeoutError
-from ...receipt import Ack
+from ...receipt import Ack, Receipt
+from ...routing import hints
 from ...routing.queue import Queue
 from ...runtime.waiting import Wait
-from ..base import Delivered, Event, Failed, Routed, RouteFailed, Shipment, Transport
+from ..base import Delivered, Event, Failed, Limits, Routed, RouteFailed, Shipment, Transport
 from ..kafka.failure import Failure
 from ..kafka.settings import make_settings
 from ..kafka.transport import check_topic_name
 from ..local import LocalTransport
 from .backlog import Backlog
+from .binding import Binding
 from .cap import Cap
-from .census import Census
-from .directory import SpoolDirectory
+from .directory import SpoolDirectory, prepare_spool
 from .forwarder import SLICES
+from .generations import NO_COUNT, Generation, generations, set_count
+from .lookup import PartitionCountLookup
+from .refusals import Refusals
 from .service import ForwardingService, check_forwardable
 
 if TYPE_CHECKING:
@@ -40,6 +44,9 @@ _log = logging.getLogger("forebay.spool")
 _LARGEST_SEGMENT = 64 << 20
 _REVIEW_EVERY = 1.0
 _LOOK_EVERY = 0.02
+# How long a topic's first send waits for the cluster's count, with and without one that was kept.
+_PATIENCE_WITH_A_COUNT = 0.5
+_PATIENCE = 3.0
 # How long close() lets forwarding go on: in all, without progress, and with a reason for that.
 _LINGER = 10.0
 _LINGER_STALLED = 2.0
@@ -47,7 +54,7 @@ _LINGER_TROUBLED = 0.5
 
 
 class SpoolTransport(Transport):
-    limits = LocalTransport.limits
+    limits = Limits(in_flight_per_queue=1 << 30, routes_are_local=True, marks_batches=True)
 
     def __init__(self, addresses: Iterable[tuple[str, int]], path: str, config: Config) -> None:
         settings = make_settings(addresses, config)
@@ -56,24 +63,40 @@ class SpoolTransport(Transport):
             raise InvalidValueError("a spool has no retention options: set spool_max_bytes instead")
         self._options = config.store
         self._max_bytes = config.kafka.spool_max_bytes
-        self._local = LocalTransport(path, config, "partitioned")
-        self.journal = self._local.journal
         with ExitStack() as undo:
-            undo.callback(self._local.close)
             try:
-                self._directory = SpoolDirectory(self._local.store)
-                self._directory.create(self._max_bytes)
-                self._backlog = Backlog(SpoolDirectory(open_store(path)))  # it outlives close()
-                self._refusals_told = self._directory.refused_count()
-                self._service = ForwardingService(path, settings, config, _warn)
+                prepare_spool(path)
+                # This store outlives close(), for metrics() and refusals.
+                directory = SpoolDirectory(open_store(path, layout="partitioned"))
+                directory.create(directory.max_bytes() or self._max_bytes)
+                self._binding = Binding(directory, settings)
+                self._binding.join()
+                undo.callback(self._binding.leave)
+                directory.create(self._max_bytes)
+                directory.store._lock.close()
+                self._local = LocalTransport(path, config, "partitioned")
+                undo.callback(self._local.close)
+                self._service = ForwardingService(directory, settings, config, _warn)
+                undo.callback(self._service.stop)
             except StoreError as error:
                 raise TargetError(str(error)) from error
+            self._lookup = PartitionCountLookup(settings, self.wake)
             undo.pop_all()
+        self.journal = self._local.journal
+        self._directory = SpoolDirectory(self._local.store)
+        self._watch = self._local.store._watch()
+        self._backlog = Backlog(directory)
+        self._refusals = Refusals(directory.store.path)
         self._cap = Cap(self._max_bytes, self._backlog.disk_bytes)
         # send() waits for a route for max_block_ms, but at least a second.
-        self._census = Census(settings, min(max(config.max_block_ms / 2000, 0.5), 3), self.wake)
+        self._patience = min(max(config.max_block_ms / 2000, 0.5), _PATIENCE)
         self._events: list[Event] = []
         self._routes: dict[str, Routed] = {}
+        #: The topics that a send waits for, and when they get a guess.
+        self._awaited: dict[str, float] = {}
+        #: The first logs of generations whose count nobody has given.
+        self._countless: set[tuple[str, int]] = set()
+        self._is_cluster_away = False
         self._review_at = 0.0
 
     def attach(self, engine: "Engine") -> None:
@@ -83,46 +106,36 @@ class SpoolTransport(Transport):
         check_topic_name(topic)
 
     def request_route(self, topic: str) -> None:
-        try:
-            self._local.store.topic(topic)
-            if not self._directory.is_guessed(topic):
-                self._announce(self._open_topic(topic, None))
-                return
-        except UnknownTopicError:
-            pass
-        except StoreError as error:
-            self._events.append(RouteFailed(topic, str(error), error.retriable, error))
-            return
-        self._census.ask(topic)
+        self._lookup.ask(topic)
+        patience = 0 if self._is_cluster_away else self._patience
+        with suppress(StoreError):  # opening the topic will meet this again
+            if patience and self._newest(topic).partitions != NO_COUNT:
+                patience = _PATIENCE_WITH_A_COUNT
+        self._awaited.setdefault(topic, time.monotonic() + patience)
 
     def submit(self, shipments: Sequence[Shipment]) -> None:
         admitted = []
         self._cap.start_drain()
-        for shipment in shipments:
-            count = self._cap.admit(shipment.batches)
+        for topic, _, batches in shipments:
+            count = self._cap.admit(batches)
             if count:
-                admitted.append(shipment._replace(batches=shipment.batches[:count]))
-            if rest := shipment.batches[count:]:
-                why = "".join(f": {trouble.reason}" for trouble in self._service.troubles[:1])
-                reason = f"the spool has reached spool_max_bytes ({self._max_bytes}){why}"
+                admitted.append(Shipment(topic, Queue(batches[0].lane.log, ""), batches[:count]))
+            if rest := batches[count:]:
+                reason = f"the spool has reached spool_max_bytes ({self._max_bytes}){self._why()}"
                 self._events.append(Failed(rest, reason, retriable=True, may_be_written=False))
         if admitted:
             self._local.submit(admitted)
 
     def poll(self, timeout: float | None) -> Sequence[Event]:
-        if time.monotonic() >= self._review_at:
-            self._review_routes()
-        for topic, answer in self._census.answers():
-            try:
-                self._announce(self._open_topic(topic, answer))
-            except StoreError as error:
-                self._events.append(RouteFailed(topic, str(error), error.retriable, error))
-        longest = (
-            0 if self._events else min(_REVIEW_EVERY, math.inf if timeout is None else timeout)
-        )
-        stored = self._local.poll(longest)
-        # A spool's offsets must not pass for Kafka's.
-        events = [Delivered(e.batches, Ack(None)) if type(e) is Delivered else e for e in stored]
+        now = time.monotonic()
+        if now >= self._review_at:
+            self._review_at = now + _REVIEW_EVERY
+            self._follow_other_processes()
+        due = min(self._take_counts(now), self._review_at)
+        longest = 0 if self._events else min(due - now, math.inf if timeout is None else timeout)
+        events: list[Event] = []
+        for event in self._local.poll(longest):
+            events += self._as_spooled(event) if isinstance(event, Delivered) else [event]
         events += self._events
         self._events.clear()
         return events
@@ -132,27 +145,35 @@ class SpoolTransport(Transport):
 
     def metrics(self) -> dict[str, float]:
         try:
-            return self._backlog.metrics()
+            doubled = self._service.possible_duplicates
+            return self._backlog.metrics() | {"record-possible-duplicate-total": doubled}
         except StoreError as error:
             raise TargetError(str(error)) from error
 
     def await_forwarding(self, deadline: float) -> Wait[None]:
         try:
             goal = self._backlog.goal()
-            while left := self._backlog.records_before(goal):
-                if time.monotonic() >= deadline or self._service.has_stopped:
-                    why = "".join(f": {trouble.reason}" for trouble in self._service.troubles[:1])
-                    raise WaitTimeoutError(f"{left} record(s) are still in the spool{why}")
+            while not self._backlog.is_reached(goal):
+                is_over = time.monotonic() >= deadline or self._service.has_stopped
+                if is_over and (left := self._backlog.records_before(goal)):
+                    raise WaitTimeoutError(f"{left} record(s) are still in the spool{self._why()}")
+                if is_over:
+                    break
                 yield _LOOK_EVERY
-            told, self._refusals_told = self._refusals_told, self._directory.refused_count()
+            refused = self._refusals.take_causes()
         except StoreError as error:
             raise TargetError(str(error)) from error
-        if self._refusals_told > told:
-            cause = f"refused by Kafka, and set aside in {self._directory.refused_path}"
-            raise UndeliveredError({cause: self._refusals_told - told})
+        if refused:
+            raise UndeliveredError(refused)
+
+    def take_refusals(self) -> dict[str, int]:
+        with suppress(StoreError):  # they stay unreported, for the next to ask
+            return self._refusals.take_causes()
+        return {}
 
     def close(self) -> None:
         try:
+            self._lookup.stop()
             self._local.close()
             with suppress(StoreError):
                 if left := self._linger():
@@ -160,10 +181,16 @@ class SpoolTransport(Transport):
                     _warn(f"{left} record(s) wait in {where} for the next producer or forwarder")
         finally:
             self._service.stop()
+            self._binding.leave()
 
     def abandon(self) -> None:
         self._local.abandon()
+        self._lookup.abandon()
         self._service.abandon()
+        self._binding.leave()
+
+    def _why(self) -> str:
+        return "".join(f": {trouble.reason}" for trouble in self._service.troubles[:1])
 
     def _linger(self) -> int:
         """Let a cluster that is answering catch up. Returns the records that are left."""
@@ -181,41 +208,82 @@ class SpoolTransport(Transport):
                 break
         return least
 
-    def _open_topic(self, name: str, answer: int | Failure | None) -> Routed:
-        """`answer` is the cluster's, if it was asked."""
-        store, options = self._local.store, self._options
-        count = options.num_partitions if isinstance(answer, Failure) else answer
-        segment_bytes = options.segment_bytes or min(self._max_bytes // SLICES, _LARGEST_SEGMENT)
-        with store._locked():
-            if not count and name not in (topic.name for topic in store.topics()):
-                self._directory.note_guess(name)
-            topic = store.ensure_topic(name, count, segment_bytes=segment_bytes)
-            if count and self._directory.is_guessed(name):
-                topic = self._directory.note_partitions(name, count)
-            self._directory.reserve_positions(topic)
-        route = Routed(name, [Queue(number, "spool") for number in range(topic.num_partitions)])
-        if not self._directory.is_guessed(name):
-            return route
-        why = f" ({answer.reason})" if isinstance(answer, Failure) else ""
-        return evolve(
-            route,
-            guessed=f"the spool has not yet learnt how many partitions topic {name!r} has{why}, "
-            "so it cannot place a record by key, selector or partition; "
-            "set num_partitions to start offline",
+    def _as_spooled(self, event: Delivered) -> list[Event]:
+        """A spool's offsets must not pass for Kafka's, nor a stand-in for a partition."""
+        if not self._countless and all(batch.mark != hints.HINTED for batch in event.batches):
+            return [Delivered(event.batches, Ack(None))]
+        events: list[Event] = []
+        for batch in event.batches:
+            is_countless = (batch.topic, batch.lane.log) in self._countless
+            is_open = batch.mark == hints.HINTED or (is_countless and batch.mark == hints.BY_KEY)
+            events.append(Delivered([batch], _UnplacedAck(None) if is_open else Ack(None)))
+        return events
+
+    def _take_counts(self, now: float) -> float:
+        """Open the topics that have their answer or have waited long enough. Returns when next."""
+        for topic, answer in self._lookup.answers():
+            if isinstance(answer, int):
+                self._is_cluster_away = False
+                self._open_topic(topic, answer)
+            elif _is_lasting(answer):
+                self._is_cluster_away = answer.code is None
+                if topic in self._awaited:
+                    self._open_topic(topic, None)
+        for topic in [topic for topic, due in self._awaited.items() if due <= now]:
+            self._is_cluster_away = True
+            self._open_topic(topic, None)
+        return min(self._awaited.values(), default=math.inf)
+
+    def _open_topic(self, name: str, count: int | None) -> None:
+        """`count` is the cluster's, if it has answered."""
+        self._awaited.pop(name, None)
+        options, is_guess = self._options, count is None
+        try:
+            generation = set_count(
+                self._directory,
+                name,
+                count or options.num_partitions or NO_COUNT,
+                is_guess,
+                segment_bytes=options.segment_bytes
+                or min(self._max_bytes // SLICES, _LARGEST_SEGMENT),
+            )
+        except StoreError as error:
+            try:  # a full disk has no room for more logs, but may soon have room in the old ones
+                generation, is_guess = self._newest(name), True
+            except StoreError:
+                self._events.append(RouteFailed(name, str(error), error.retriable, error))
+                return
+        self._announce(name, generation, is_guess)
+
+    def _newest(self, name: str) -> Generation:
+        return generations(self._directory, self._local.store.topic(name))[-1]
+
+    def _announce(self, name: str, generation: Generation, is_guess: bool) -> None:
+        first, queues = (
+            generation.first_log,
+            [Queue(n, "spool") for n in range(len(generation.logs))],
         )
+        if generation.partitions == NO_COUNT:
+            self._countless.add((name, first))
+        self._routes[name] = Routed(name, queues, first, first, is_guess)
+        self._events.append(self._routes[name])
 
-    def _announce(self, route: Routed) -> None:
-        self._routes[route.topic] = route
-        self._events.append(route)
+    def _follow_other_processes(self) -> None:
+        """A forwarder or another producer may have learnt of a new count."""
+        with suppress(StoreError):
+            for name in self._routes.keys() & self._watch.poll():
+                route = self._routes[name]
+                with suppress(StoreError):
+                    if (newest := self._newest(name)).first_log > route.first_log:
+                        self._announce(name, newest, route.is_guess)
 
-    def _review_routes(self) -> None:
-        """A forwarder, here or in another process, may have learnt of more partitions."""
-        self._review_at = time.monotonic() + _REVIEW_EVERY
-        for name, route in list(self._routes.items()):
-            with suppress(StoreError):
-                count = self._local.store.topic(name).num_partitions
-                if route.guessed or count != len(route.queues):
-                    self.request_route(name)
+
+@define
+class _UnplacedAck(Ack):
+    """The records get their partition only once the cluster has described their topic."""
+
+    def receipt(self, topic: str, queue: Queue, index: int, timestamp_ms: int) -> Receipt:
+        return Receipt(topic, -1, None, timestamp_ms)
 
 
 def _is_lasting(trouble: Failure) -> bool:

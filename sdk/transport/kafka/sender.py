@@ -1,0 +1,337 @@
+"""The Kafka sender. A producer owns one, and so does a spool's forwarder.
+
+Its owner adds batches and calls `poll`. It finds leaders, makes Produce requests and retries, until
+each batch's origin has heard that the batch is stored or has given it up. A turn visits only the
+partitions whose broker has room for a request, so waiting costs nothing.
+"""
+
+import math
+import time
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Protocol
+
+from attrs import Factory, define, evolve
+
+from storage_local.records.header import Bytes
+
+from ..network.address import Address
+from ..network.channel import Broken
+from . import protocol
+from .batches import Sendable
+from .brokers import Brokers
+from .cluster import Cluster, Route
+from .connection import Connection
+from .failure import BAD_RECORDS, Failure, refusal
+from .partition import Context, PartitionSender, TopicTraits
+from .protocol import PartitionResult
+from .settings import Settings
+from .wire import Reader, malformed
+
+# After this long without an answer, ask whether the broker still leads: it may be frozen.
+_LONG_SILENCE = 1.0
+
+
+class Owner(Protocol):
+    def routed(self, topic: str, route: Route | Failure) -> None:
+        """The answer to `want`, or a change that nobody asked about."""
+
+    def recalled(self, topic: str, batches: list[tuple[int, Sendable]]) -> None:
+        """The topic has been replaced. These were its unsettled batches, with their partitions.
+
+        Each partition's are in order. `routed` follows, with the new route.
+        """
+
+    def before_sending(self) -> None:
+        """The last moment to save the stamps that origins have been told of."""
+
+
+@define(eq=False)
+class _Topic:
+    route: Route
+    partitions: dict[int, PartitionSender] = Factory(dict)
+    traits: TopicTraits = Factory(lambda self: TopicTraits(bool(self.route.id)), takes_self=True)
+    #: The route of the topic that has replaced this one, until nothing is in flight here.
+    successor: Route | None = None
+
+
+class KafkaSender:
+    def __init__(self, settings: Settings, owner: Owner) -> None:
+        self.longest_throttle_ms = 0
+        self._settings = settings
+        self._owner = owner
+        self._brokers = Brokers(settings, self._connection_failed, self._cluster_changed)
+        self._cluster = Cluster(self._brokers, settings, self._routed, self._no_producer_id)
+        self._context = Context(settings, self._cluster, self._retry_at)
+        self.want: Callable[[str], None] = self._cluster.want
+        self.refresh = self._cluster.refresh_all
+        self.wake = self._brokers.poller.wake
+        self.close = self._brokers.close
+        self._topics: dict[str, _Topic] = {}
+        #: The partitions that have batches, under their broker and in the order of their turns.
+        self._assigned: dict[Connection, dict[PartitionSender, None]] = {}
+        self._silence_noted: dict[Connection, float] = {}
+        self._last_backoff = 0, 0.0, 0.0
+
+    @property
+    def cluster_id(self) -> str | None:
+        """None until a broker has answered."""
+        return self._brokers.cluster_id
+
+    @property
+    def brokers(self) -> Collection[Address]:
+        return self._brokers.members
+
+    @property
+    def metadata_failure(self) -> Failure | None:
+        """Why no broker answered, the last time that any was asked."""
+        return self._cluster.failure
+
+    @property
+    def possible_duplicates(self) -> int:
+        return self._context.possible_duplicates
+
+    def partition(self, topic: str, number: int) -> PartitionSender:
+        """Only for a topic that the owner has been given a route to."""
+        state = self._topics[topic]
+        if number not in state.partitions:
+            state.partitions[number] = PartitionSender(topic, number, state.traits, self._context)
+        return state.partitions[number]
+
+    def add(self, topic: str, number: int, batches: Iterable[Sendable]) -> None:
+        partition = self.partition(topic, number)
+        partition.batches.extend(batches)
+        if partition.connection is None:
+            self._assign(partition)
+
+    def poll(self, timeout: float | None, has_news: Callable[[], object] = bool) -> None:
+        """Send what can be sent, wait for at most `timeout` seconds, and take in the answers.
+
+        It does not wait if the owner `has_news` by then.
+        """
+        now = time.monotonic()
+        due = math.inf if timeout is None else now + timeout
+        for connection in list(self._assigned):
+            due = min(due, self._send_on(connection, now), self._watch_silence(connection, now))
+        due = min(due, self._cluster.advance(now))
+        self._owner.before_sending()
+        now = time.monotonic()  # compressing may have taken long
+        due = min(due, self._brokers.flush(now))
+        self._brokers.wait_and_read(now, now if has_news() else due)
+
+    def _assign(self, partition: PartitionSender) -> None:
+        """File a partition under its leader, or under none if it has no leader or no batches."""
+        topic = self._topics[partition.topic]
+        leaders = () if topic.successor else topic.route.leaders
+        leader = leaders[partition.partition] if partition.partition < len(leaders) else None
+        partition.leader = leader
+        if partition.in_flight:
+            return
+        if leader is None:
+            partition.drop_settled(time.monotonic())
+            if partition.batches:
+                self.want(partition.topic)
+        old = partition.connection
+        new = self._brokers.connection(leader) if leader and partition.batches else None
+        if new is old:
+            return
+        if old is not None:
+            del self._assigned[old][partition]
+            if not self._assigned[old]:
+                del self._assigned[old]
+        if new is not None:
+            self._assigned.setdefault(new, {})[partition] = None
+            if old is not None:  # a new leader has not earned a backoff
+                partition.backoff_ends = 0.0
+        partition.connection = new
+
+    def _send_on(self, connection: Connection, now: float) -> float:
+        """Returns when the next backoff ends."""
+        if connection not in self._assigned or not connection.has_room(now):
+            return math.inf
+        assigned = list(self._assigned[connection])
+        turns = [partition for partition in assigned if partition.leader == connection.address]
+        while turns and connection.has_room(now):
+            turns = self._send_request(connection, turns, now)
+        due = math.inf
+        for partition in assigned:
+            if not partition.batches:
+                self._assign(partition)
+            elif now < partition.backoff_ends < due:
+                due = partition.backoff_ends
+        return due
+
+    def _send_request(
+        self, connection: Connection, turns: list[PartitionSender], now: float
+    ) -> list[PartitionSender]:
+        """Send one request, which holds one batch of a partition at most. Returns who has more."""
+        request = _Produce(self, connection, self._settings)
+        assigned = self._assigned[connection]
+        room = self._settings.max_request_size
+        passed_over: list[PartitionSender] = []
+        served: list[PartitionSender] = []
+        for partition in turns:
+            batch = partition.next_batch(now)
+            if batch is None:
+                continue
+            if served and batch.encoded.size > room:
+                passed_over.append(partition)
+                continue
+            room -= request.take(partition, batch, self._topics[partition.topic].route.id)
+            served.append(partition)
+            assigned[partition] = assigned.pop(partition)  # to the back, so that none starves
+        if served:
+            connection.send(request, time.monotonic())
+        return passed_over + served
+
+    def _watch_silence(self, connection: Connection, now: float) -> float:
+        """Leave a silent broker that no longer leads, rather than wait for `request_timeout_ms`."""
+        since = connection.silent_since
+        due = max(since, self._silence_noted.get(connection, 0)) + _LONG_SILENCE
+        if now < due:
+            return due
+        self._silence_noted[connection] = now
+        for partition in self._assigned.get(connection, ()):
+            if partition.leader not in (connection.address, None):
+                connection.fail(Broken("does not answer, and no longer leads"), now)
+                return now
+            self.want(partition.topic)
+        return now + _LONG_SILENCE
+
+    def _retry_at(self, failures: int, now: float) -> float:
+        """Partitions that fail together are retried together, in one request."""
+        if self._last_backoff[:2] != (failures, now):
+            self._last_backoff = failures, now, now + self._settings.retry_backoff.after(failures)
+        return self._last_backoff[2]
+
+    def _answered(
+        self,
+        partition: PartitionSender,
+        batch: Sendable,
+        answer: PartitionResult | Failure,
+        now: float,
+    ) -> None:
+        if isinstance(answer, Failure):
+            if answer.code not in BAD_RECORDS:
+                self.want(partition.topic)
+        elif 0 <= answer.base_offset < (partition.acknowledged_end or 0):
+            self.want(partition.topic)  # where topics have no ids, this is how a new one shows
+        partition.answered(batch, answer, now)
+        if not partition.in_flight:
+            self._assign(partition)
+            if self._topics[partition.topic].successor:
+                self._recall(partition.topic)
+
+    def _connection_failed(
+        self, connection: Connection, failure: Failure | None, now: float
+    ) -> None:
+        """`failure` is None if the connection was idle."""
+        if self._settings.acks == 0:  # hanging up is how a broker says that it no longer leads
+            self._cluster.refresh_all()
+        for partition in list(self._assigned.get(connection, ())) if failure else ():
+            assert failure
+            if partition.backoff_ends <= now:  # or this failure has just been counted
+                partition.cannot_send(failure, now)
+            self.want(partition.topic)
+            self._assign(partition)
+
+    def _no_producer_id(self, failure: Failure) -> None:
+        for partitions in list(self._assigned.values()):
+            for partition in list(partitions):
+                if partition.needs_producer_id:
+                    partition.cannot_send(failure, time.monotonic())
+                    self._assign(partition)
+
+    def _cluster_changed(self) -> None:
+        self._cluster.forget_all()
+
+    def _routed(self, name: str, route: Route | Failure) -> None:
+        topic = self._topics.get(name)
+        if topic is None:
+            if isinstance(route, Route):
+                self._topics[name] = _Topic(route)
+        else:
+            if isinstance(route, Route) and route is not topic.route:
+                topic.successor = route
+            for partition in topic.partitions.values():
+                self._assign(partition)
+            if topic.successor:
+                self._recall(name)
+                return
+        self._owner.routed(name, route)
+
+    def _recall(self, name: str) -> None:
+        """Hand a replaced topic's batches back, once it is known what became of those in flight."""
+        topic = self._topics[name]
+        assert topic.successor
+        if any(partition.in_flight for partition in topic.partitions.values()):
+            return
+        self._topics[name] = _Topic(topic.successor)
+        self._cluster.forget_producer()  # the new partitions' sequences start at 0 again
+        unsettled = []
+        for number, partition in topic.partitions.items():
+            for batch in partition.batches:
+                batch.stamp = batch.answer = batch.refusal = None
+                unsettled.append((number, batch))
+        self._owner.recalled(name, unsettled)
+        self._owner.routed(name, topic.successor)
+
+
+class _Produce:
+    def __init__(self, sender: KafkaSender, connection: Connection, settings: Settings) -> None:
+        self.api = protocol.PRODUCE
+        self.expects_reply = settings.acks != 0
+        self._sender = sender
+        self._connection = connection
+        self._settings = settings
+        self._batches: list[tuple[PartitionSender, Sendable, bytes]] = []
+        self._sealed: list[Bytes] = []
+
+    def take(self, partition: PartitionSender, batch: Sendable, topic_id: bytes) -> int:
+        """Returns the size of the batch as sent."""
+        data = partition.send(batch)
+        self._batches.append((partition, batch, topic_id))
+        self._sealed.append(data)
+        if not topic_id:
+            self.api = protocol.PRODUCE_BY_NAME
+        return len(data)
+
+    def body(self, version: int) -> Sequence[Bytes]:
+        topics: dict[str | bytes, list[tuple[int, Bytes]]] = {}
+        for (partition, _, topic_id), data in zip(self._batches, self._sealed, strict=True):
+            key = protocol.topic_key(version, partition.topic, topic_id)
+            topics.setdefault(key, []).append((partition.partition, data))
+        self._sealed.clear()
+        settings = self._settings
+        return protocol.produce_request(version, settings.acks, settings.request_timeout_ms, topics)
+
+    def answered(self, reply: Reader | None, version: int, now: float) -> None:
+        results = self._read(reply, version, now)
+        for (partition, batch, _), result in zip(self._batches, results, strict=True):
+            answer = self._refusal(partition, result) if result.code else result
+            self._sender._answered(partition, batch, answer, now)
+
+    def failed(self, failure: Failure, now: float) -> None:
+        for partition, batch, _ in self._batches:
+            self._sender._answered(partition, batch, failure, now)
+
+    def _refusal(self, partition: PartitionSender, result: PartitionResult) -> Failure:
+        errors = result.record_errors or {}
+        what = f"Kafka broker {self._connection.address} refused a batch for {partition}"
+        detail = next(iter(errors.values()), "") or result.detail  # the summary says less
+        return evolve(refusal(what, result.code, detail), record_errors=errors)
+
+    def _read(self, reply: Reader | None, version: int, now: float) -> list[PartitionResult]:
+        if reply is None:
+            return [protocol.UNKNOWN_OFFSET] * len(self._batches)
+        results, throttle_ms = protocol.read_produce(reply, version)
+        if throttle_ms > 0:
+            self._sender.longest_throttle_ms = max(self._sender.longest_throttle_ms, throttle_ms)
+            if version >= protocol.CLIENT_THROTTLES_FROM:
+                self._connection.throttle(throttle_ms / 1000, now)
+        try:
+            return [
+                results[protocol.topic_key(version, partition.topic, topic_id), partition.partition]
+                for partition, _, topic_id in self._batches
+            ]
+        except KeyError:
+            raise malformed("it leaves out a partition") from None

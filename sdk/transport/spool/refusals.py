@@ -1,0 +1,73 @@
+"""The records that Kafka will never take. They form a store of their own, `spool/refused`."""
+
+import os
+from contextlib import suppress
+
+from storage_local import Store, StoreError, UnknownTopicError, open_store
+from storage_local.forwarding import fingerprint
+from storage_local.reader import typed_errors
+from storage_local.records.header import read_header, set_mark
+
+from ..kafka.batches import Sendable
+from ..kafka.partition import SEQUENCES
+
+
+class Refusals:
+    def __init__(self, root: str | os.PathLike[str]) -> None:
+        self.path = os.path.join(root, "spool", "refused")
+        self._reported = os.path.join(self.path, "reported")
+
+    def add(self, topic: str, partition: int, batch: Sendable, mark: int, source: str) -> None:
+        """Set a batch aside, unless a forwarder that was then killed has just done so.
+
+        `source` names the log that its positions are in.
+        """
+        stamp = int.from_bytes(fingerprint(source)) >> 1, 0, batch.positions[0] % SEQUENCES
+        data = bytearray(batch.encoded.seal(*stamp))
+        set_mark(data, mark)
+        with open_store(self.path, fsync=True) as store:
+            if _last_crc(store, topic, partition) == read_header(data).crc:
+                return
+            (result,) = store._append_many([(topic, partition, [data])])
+        if not isinstance(result, int):
+            raise result
+
+    def count(self) -> int:
+        if not os.path.isdir(self.path):
+            return 0
+        with open_store(self.path, create=False) as store:
+            return _count(store)
+
+    @typed_errors
+    def take_unreported(self) -> int:
+        """How many have been set aside since any process last asked."""
+        if not os.path.isdir(self.path):
+            return 0
+        with open_store(self.path, create=False) as store, store._locked():
+            fs, count, reported = store._site.fs, _count(store), 0
+            with suppress(FileNotFoundError, ValueError):
+                reported = int(fs.read(self._reported, 0, 32))
+            if reported != count:
+                with suppress(
+                    OSError, StoreError
+                ):  # on a full disk, telling twice is the lesser harm
+                    fs.replace(self._reported, b"%d\n" % count)
+        return max(count - reported, 0)
+
+    def take_causes(self) -> dict[str, int]:
+        """`take_unreported`, as an UndeliveredError takes it."""
+        count = self.take_unreported()
+        return {f"refused by Kafka, and set aside in {self.path}": count} if count else {}
+
+
+def _count(store: Store) -> int:
+    partitions = ((t.name, n) for t in store.topics() for n in range(t.num_partitions))
+    return sum(store.end_offset(*partition) for partition in partitions)
+
+
+def _last_crc(store: Store, topic: str, partition: int) -> int | None:
+    with suppress(UnknownTopicError):
+        if end := store.end_offset(topic, partition):
+            for batch in store.cursor(topic, partition, end - 1).poll():
+                return batch.header.crc
+    return None

@@ -1,0 +1,123 @@
+"""A spool has a directory of its own and belongs to one cluster. Its refusals are raised once."""
+
+import os
+import stat
+
+import pytest
+
+from sdk import Producer
+from sdk.errors import TargetError, UndeliveredError
+from tests.support.command import forebay
+from tests.support.kafka_fake import QUICK, FakeKafka
+
+
+def files(directory):
+    return {path: path.read_bytes() for path in directory.rglob("*") if path.is_file()}
+
+
+def leave_a_record(fake, spool):
+    fake.down()
+    with Producer(fake.target, spool=spool, **QUICK) as producer:
+        producer.send("t", b"waiting")
+
+
+def test_another_cluster_is_refused_by_name_and_another_address_is_not(fake, tmp_path):
+    with FakeKafka() as other, Producer(fake.target, spool=tmp_path) as first:
+        first.send("t", b"0")
+        first.wait_forwarded(60)
+        with pytest.raises(TargetError, match=f"belongs to the cluster {fake.id}.*{other.id}"):
+            Producer(other.target, spool=tmp_path)
+        other.down()
+        with pytest.raises(TargetError, match="may be another .*Connection refused"):
+            Producer(other.target, spool=tmp_path)
+        with Producer(fake.target.replace("127.0.0.1", "localhost"), spool=tmp_path) as second:
+            second.send("t", b"1")
+    assert fake.values("t") == [b"0", b"1"]
+
+
+def test_records_for_a_cluster_that_never_answered_move_only_when_told_to(fake, tmp_path):
+    leave_a_record(fake, tmp_path)
+    with FakeKafka() as other:
+        assert "--rebind" in forebay("forward", tmp_path, other.target, status=1)[1]
+        assert not other.produced
+        forebay("forward", tmp_path, other.target, "--rebind")
+        assert other.values("t") == [b"waiting"]
+
+
+def test_a_wrong_address_can_be_put_right_while_nothing_has_been_sent(fake, tmp_path):
+    with FakeKafka() as mistaken:
+        mistaken.down()
+        Producer(mistaken.target, spool=tmp_path).close()
+    with Producer(fake.target, spool=tmp_path) as producer:
+        producer.send("t", b"v")
+    assert fake.values("t") == [b"v"]
+
+
+def test_a_spool_follows_a_new_cluster_at_its_address(any_fake, tmp_path):
+    with Producer(any_fake.target, spool=tmp_path, **QUICK) as producer:
+        for value in (b"old", b"new"):
+            any_fake.wipe()
+            producer.send("t", value)
+            producer.wait_forwarded(60)
+            assert any_fake.values("t") == [value]
+
+
+def test_records_sent_to_another_address_do_not_follow_a_new_cluster(fake, tmp_path):
+    alias = fake.target.replace("127.0.0.1", "localhost")
+    with Producer(fake.target, spool=tmp_path, **QUICK) as first:
+        first.send("t", b"0")
+        first.wait_forwarded(60)
+        with Producer(alias, spool=tmp_path, **QUICK) as second:
+            fake.down()
+            second.send("t", b"for localhost")
+    fake.wipe()
+    assert "is now the cluster" in forebay("forward", tmp_path, fake.target, status=1)[1]
+    assert fake.values("t") == []
+
+
+def test_a_store_does_not_become_a_spool(fake, tmp_path):
+    with Producer(tmp_path) as producer:
+        producer.send("mine", b"v")
+    before = files(tmp_path)
+    with pytest.raises(TargetError, match="'mine'.*a directory of its own"):
+        Producer(fake.target, spool=tmp_path)
+    assert files(tmp_path) == before and not fake.produced
+
+
+def test_a_spool_does_not_become_a_store(fake, tmp_path):
+    Producer(fake.target, spool=tmp_path).close()
+    with pytest.raises(TargetError, match="is a spool"):
+        Producer(tmp_path)
+
+
+@pytest.mark.parametrize(("before", "after"), [(None, 0o700), (0o755, 0o700), (0o775, 0o770)])
+def test_a_new_spool_is_closed_to_other_users(fake, tmp_path, before, after):
+    spool = tmp_path / "spool"
+    if before:
+        spool.mkdir()
+        spool.chmod(before)
+    Producer(fake.target, spool=spool).close()
+    assert stat.S_IMODE(os.stat(spool).st_mode) == after
+
+
+def test_close_raises_a_refusal_once_even_if_it_came_before_a_restart(fake, tmp_path):
+    fake.compacted.add("t")
+    producer = Producer(fake.target, spool=tmp_path)
+    producer.send("t", b"keyless")
+    with pytest.raises(UndeliveredError, match="1 record was"):
+        producer.close()
+    leave_a_record(fake, tmp_path)
+    fake.up()
+    with pytest.raises(UndeliveredError, match="1 record was"):
+        Producer(fake.target, spool=tmp_path).close()
+    Producer(fake.target, spool=tmp_path).close()
+
+
+def test_produce_tells_forwarded_from_refused_and_waiting(fake, tmp_path):
+    (lines := tmp_path / "lines").write_text("a\nb\n")
+    command = "produce", fake.target, "t", lines, "-X", f"spool={tmp_path / 'spool'}"
+    assert b"2 forwarded, 0 refused, 0 waiting" in forebay(*command)[0]
+    fake.compacted.add("t")
+    assert b"0 forwarded, 2 refused, 0 waiting" in forebay(*command, status=1)[0]
+    fake.down()
+    assert b"0 forwarded, 0 refused, 2 waiting" in forebay(*command)[0]
