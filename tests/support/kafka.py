@@ -8,6 +8,7 @@
 """
 
 import base64
+import shutil
 import signal
 import socket
 import subprocess
@@ -20,7 +21,7 @@ from typing import Any, Self
 import pytest
 from confluent_kafka import Consumer, KafkaException, Message, TopicPartition
 from confluent_kafka.admin import AdminClient
-from confluent_kafka.cimpl import NewTopic
+from confluent_kafka.cimpl import NewPartitions, NewTopic
 
 from . import maven
 
@@ -93,7 +94,7 @@ class KafkaCluster:
         self._java = java(heap, jvm_options)
         ports = iter(maven.free_ports(brokers * len(self._protocols)))
         self._ports = [{name: next(ports) for name in self._protocols} for _ in self.brokers]
-        self._id = "A" + base64.urlsafe_b64encode(uuid.uuid4().bytes).decode()[1:22]
+        self._id = _new_cluster_id()
         self._running: dict[int, subprocess.Popen[bytes]] = {}
 
     def __enter__(self) -> Self:
@@ -115,6 +116,10 @@ class KafkaCluster:
     @property
     def target(self) -> str:
         return f"kafka://{self.address}"
+
+    @property
+    def cluster_id(self) -> str:
+        return self._id
 
     def port(self, broker: int = 0, listener: str = "PLAINTEXT") -> int:
         return self._ports[broker][listener]
@@ -155,6 +160,12 @@ class KafkaCluster:
         for broker in brokers or list(self._running):
             maven.reap(self._running.pop(broker))
 
+    def wipe(self) -> None:
+        """Kill the brokers and delete their data. `start` then makes a new cluster here."""
+        self.kill()
+        shutil.rmtree(self.directory)
+        self._id = _new_cluster_id()
+
     def admin(self) -> AdminClient:
         return AdminClient(self._client_settings())
 
@@ -178,6 +189,24 @@ class KafkaCluster:
         wait_until(lambda: replicas() == partitions * replication, f"the replicas of {topic}")
         wait_until(lambda: len(self.leaders(topic)) == partitions, f"the leaders of {topic}")
         return topic
+
+    def add_partitions(self, topic: str, total: int) -> None:
+        """Grow a topic to `total` partitions, and wait until they have leaders."""
+        admin = self.admin()
+        new = NewPartitions(topic, total)
+        admin.create_partitions([new], request_timeout=_PATIENCE)[topic].result()
+        wait_until(lambda: len(self.leaders(topic)) == total, f"the leaders of {topic}")
+
+    def delete_topic(self, topic: str) -> None:
+        """Delete a topic, and wait until its replicas are gone."""
+        admin = self.admin()
+        admin.delete_topics([topic], request_timeout=_PATIENCE)[topic].result()
+
+        def has_replicas() -> bool:
+            names = (path.name for path in self.directory.glob(f"broker-*/{topic}-*"))
+            return any(name.removeprefix(f"{topic}-").isdigit() for name in names)
+
+        wait_until(lambda: not has_replicas(), f"the deletion of {topic}")
 
     def leaders(self, topic: str) -> dict[int, int]:
         """The leading broker of each partition that has one."""
@@ -252,6 +281,10 @@ class KafkaCluster:
             # Tests send records with old timestamps, which retention would delete.
             "log.retention.ms": -1,
         }
+
+
+def _new_cluster_id() -> str:
+    return "A" + base64.urlsafe_b64encode(uuid.uuid4().bytes).decode()[1:22]
 
 
 def _metadata(admin: AdminClient, field: str) -> dict[Any, Any]:
