@@ -3,7 +3,7 @@
 import pytest
 
 from sdk import Producer
-from sdk.errors import DeliveryError
+from sdk.errors import DeliveryError, UndeliveredError
 
 pytestmark = pytest.mark.rocketmq
 
@@ -71,3 +71,17 @@ def test_requests_are_halved_until_the_broker_takes_them(cluster, topic, read):
     assert [(r.offset, r.message_id, r.offset_message_id) for r in (d.result() for d in sent)] == [
         (message["offset"], message["id"], message["offset_id"]) for message in found
     ]
+
+
+def test_a_message_that_is_too_large_fails_alone(cluster, topic, read):
+    values = [b"message %d" % n for n in range(100)]
+    options = {"acks": 1, "batch_size": 500_000, "linger_ms": 60_000}
+    with Producer(cluster.target, **options) as producer:
+        sent = [
+            producer.send(topic, v, key="k") for v in (*values[:40], bytes(200_000), *values[40:])
+        ]
+        with pytest.raises(UndeliveredError, match=r"1 record was .*131072B.*not written"):
+            producer.flush()
+    assert sent.pop(40).exception()
+    assert [each.result().offset for each in sent] == list(range(100))
+    assert bodies(read, topic, 100) == values

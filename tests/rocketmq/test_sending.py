@@ -8,7 +8,7 @@ import pytest
 
 import sdk
 from sdk import Producer
-from sdk.errors import DeliveryError
+from sdk.errors import DeliveryError, UndeliveredError
 from tests.support.rocketmq_wire import HangUp, reply
 
 HELD = {"linger_ms": 60_000}
@@ -100,6 +100,35 @@ def test_a_request_that_is_too_large_is_halved_and_the_size_is_kept(fake):
         (message.offset, message.properties["UNIQ_KEY"]) for message in broker.log
     ]
     assert 0 < refused[0] == refused[1] < 6 and len(fake.sends()) < 60
+
+
+@pytest.mark.parametrize("large", [{0}, {19}, {3, 4, 11}, set(range(20))])
+def test_a_message_that_the_broker_cannot_take_fails_alone(fake, large):
+    broker = fake.brokers["a"]
+    broker.max_message_size = 1000
+    values = [b"%d" % n * (2000 if n in large else 1) for n in range(20)]
+    with Producer(fake.target, batch_size=100_000, **HELD) as producer:
+        sent = [producer.send("t", value, partition=0) for value in values]
+        with pytest.raises(UndeliveredError) as caught:
+            producer.flush()
+    assert caught.value.count == len(large)
+    for n in large:
+        assert "MESSAGE_ILLEGAL" in str(sent[n].exception())
+        assert sent[n].exception().outcome == "not written"
+    kept = [n for n in range(20) if n not in large]
+    assert [(values[n], sent[n].result().offset, sent[n].result().message_id) for n in kept] == [
+        (message.body, message.offset, message.properties["UNIQ_KEY"]) for message in broker.log
+    ]
+
+
+def test_the_stored_part_of_a_batch_keeps_its_receipts_when_the_rest_fails(fake):
+    broker = fake.brokers["a"]
+    broker.script += [lambda r, _: reply(r, 13), broker.handle, lambda r, _: reply(r, 16)]
+    with Producer(fake.target, **HELD) as producer:
+        sent = [producer.send("t", b"v", partition=0) for _ in range(4)]
+        with pytest.raises(UndeliveredError, match=r"2 records .*NO_PERMISSION \(not written"):
+            producer.flush()
+    assert [each.result().offset for each in sent[:2]] == [0, 1]
 
 
 def test_only_large_bodies_that_shrink_are_compressed(fake):

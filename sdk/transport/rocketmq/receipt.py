@@ -69,17 +69,3 @@ class RequestAck(Ack):
         if self.half_offset is None:
             return RocketMQReceipt(*fields)
         return HalfReceipt(*fields, self.half_offset)
-
-
-@define
-class SplitAck(Ack):
-    """The answers for a batch that took several requests."""
-
-    parts: list[RequestAck]
-
-    def receipt(self, topic: str, queue: Queue, index: int, timestamp_ms: int) -> Receipt:
-        for part in self.parts:
-            if index < part.count:
-                break
-            index -= part.count
-        return part.receipt(topic, queue, index, timestamp_ms)

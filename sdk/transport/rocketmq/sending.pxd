@@ -27,7 +27,6 @@ cdef class _Progress:
     cdef bytes id_format
     cdef long long first_id
     cdef Py_ssize_t done
-    cdef list acks
 
 
 cdef class Send(Call):

@@ -1,8 +1,9 @@
 """A batch becomes a request, and its reply an event.
 
-A batch too large for one request goes as several, one after another. What the broker has
-acknowledged is noted on the batch, so a retry sends only the rest, under the same message ids.
-A request that is refused for its size or for one of its messages is halved.
+A batch too large for one request goes as several, one after another, and each gives its own
+records their outcome. How far that has got is noted on the batch, so a retry sends only the rest,
+under the same message ids. A request that is refused for its size or for one of its messages is
+halved, so that a message that the broker cannot take fails alone.
 """
 
 import re
@@ -14,13 +15,14 @@ from typing import TYPE_CHECKING
 from storage_local.records.parsing import parse_records
 from storage_local.records.record import Record
 
+from ...receipt import Ack
 from ...routing.queue import Queue
-from ..base import Delivered, Event, Failed
+from ..base import Delivered, Event, Failed, PartDelivered, PartFailed
 from ..network.channel import Broken
 from .connection import REQUEST_WEIGHT, Call, Connection
 from .entries import CODEC_FLAGS, PREPARED, MessageIds, compress, encode_properties
 from .packing import pack_batch
-from .receipt import RequestAck, SendStatus, SplitAck
+from .receipt import RequestAck, SendStatus
 from .refusals import Refusal, classify
 from .remoting import Ask, Code, Command, Fields
 from .routes import send_fields
@@ -73,7 +75,6 @@ class _Progress:
         self.id_format = id_format
         self.first_id = first_id
         self.done = 0
-        self.acks: list[RequestAck] = []
 
 
 class Send(Call):
@@ -88,7 +89,7 @@ class Send(Call):
             batch.note = _Progress(*ids.take(batch.record_count, time.time()))
         self._progress: _Progress = batch.note
         self._records: list[Record] | None = None  # parsed once, when the first request leaves
-        # For the next request. It doubles after a success, so few records are encoded in vain.
+        # For the next request. It doubles after each part, so few records are encoded in vain.
         self._most_messages = batch.record_count
 
     def request(self) -> tuple[int, Fields, bytes] | None:
@@ -164,13 +165,10 @@ class Send(Call):
                 ack.half_offset = offset
             elif not self._delayed:
                 ack.base_offset = offset
-        progress.done += self._count
-        if progress.done < self._batch.record_count:
-            progress.acks.append(ack)
-            self._most_messages = 2 * self._count
-            return to.connection.ask(self)
-        whole = SplitAck(None, [*progress.acks, ack]) if progress.acks else ack
-        return to.outbox.events.append(Delivered((self._batch,), whole))
+        batch = self._batch
+        if self._count == batch.record_count:
+            return to.outbox.events.append(Delivered((batch,), ack))
+        return self._settle_part(PartDelivered(batch, self._indexes(), to.queue, ack))
 
     def failed(self, error: Broken, sent: bool) -> None:
         self._fail_at_broker(str(error), error.retriable, sent, error.__cause__)
@@ -202,17 +200,40 @@ class Send(Call):
         self._ask_again()
 
     def _ask_again(self) -> None:
-        self._batch.on_the_wire = self._progress.done > 0
+        self._batch.on_the_wire = False
         self._to.connection.ask(self)
 
-    def _fail_request(self, what: str, may_be_written: bool) -> None:
-        self._fail_at_broker(what, False, may_be_written)
+    def _indexes(self) -> range:
+        """Those of the latest request's records, in the batch."""
+        return range(self._progress.done, self._progress.done + self._count)
+
+    def _settle_part(self, outcome: PartDelivered | PartFailed) -> None:
+        """Report the latest request's outcome, and go on with the rest of the batch."""
+        events = self._to.outbox.events
+        events.append(outcome)
+        self._progress.done += self._count
+        if self._progress.done < self._batch.record_count:
+            self._most_messages = 2 * self._count
+            self._ask_again()
+        else:
+            events.append(Delivered((self._batch,), Ack(None)))  # no record is left for it
+
+    def _fail_request(self, what: str, uncertain: bool) -> None:
+        """Fail the latest request's records for good, and no others."""
+        batch = self._batch
+        if self._count == batch.record_count:
+            self._fail_at_broker(what, False, uncertain)
+        else:
+            uncertain = uncertain or batch.in_doubt
+            self._settle_part(PartFailed(batch, self._indexes(), self._explain(what), uncertain))
 
     def _fail_at_broker(
         self, what: str, retriable: bool, uncertain: bool, cause: BaseException | None = None
     ) -> None:
-        reason = f"RocketMQ broker {self._to.queue.broker} at {self._to.connection.address} {what}"
-        self._fail(reason, retriable, uncertain, cause)
+        self._fail(self._explain(what), retriable, uncertain, cause)
+
+    def _explain(self, what: str) -> str:
+        return f"RocketMQ broker {self._to.queue.broker} at {self._to.connection.address} {what}"
 
     def _fail(
         self,
@@ -221,9 +242,7 @@ class Send(Call):
         uncertain: bool = False,
         cause: BaseException | None = None,
     ) -> None:
-        may_be_written = uncertain or self._progress.done > 0
-        event = Failed((self._batch,), reason, retriable, may_be_written, cause)
-        self._to.outbox.events.append(event)
+        self._to.outbox.events.append(Failed((self._batch,), reason, retriable, uncertain, cause))
 
 
 def _count_fitting(bodies: list[bytes], properties: list[bytes], overhead: int, limit: int) -> int:
