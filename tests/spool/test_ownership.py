@@ -28,7 +28,7 @@ def test_another_cluster_is_refused_by_name_and_another_address_is_not(fake, tmp
         with pytest.raises(TargetError, match=f"belongs to the cluster {fake.id}.*{other.id}"):
             Producer(other.target, spool=tmp_path)
         other.down()
-        with pytest.raises(TargetError, match="may be another .*Connection refused"):
+        with pytest.raises(TargetError, match=r"may be another .*Connection refused"):
             Producer(other.target, spool=tmp_path)
         with Producer(fake.target.replace("127.0.0.1", "localhost"), spool=tmp_path) as second:
             second.send("t", b"1")
@@ -79,7 +79,7 @@ def test_a_store_does_not_become_a_spool(fake, tmp_path):
     with Producer(tmp_path) as producer:
         producer.send("mine", b"v")
     before = files(tmp_path)
-    with pytest.raises(TargetError, match="'mine'.*a directory of its own"):
+    with pytest.raises(TargetError, match=r"'mine'.*a directory of its own"):
         Producer(fake.target, spool=tmp_path)
     assert files(tmp_path) == before and not fake.produced
 
