@@ -104,11 +104,7 @@ class StoreWriter(StoreReader):
         try:
             with self._lock:
                 self._check_running()
-                results = self._append(entries)
-                for result in results:
-                    if type(result) is not int:
-                        self._note_failure(result)
-                return results
+                return self._append(entries)
         except OSError as error:
             return [disk_error(error)] * len(entries)
         except StoreError as error:
@@ -240,11 +236,16 @@ class StoreWriter(StoreReader):
         if self._lock.is_watched():
             self._lock.announce_topics([topic.name for topic, _, _ in ready])
         results = self._layout.append(ready)
-        for index, end in enumerate(reached):
-            if type(results[index]) is int:
+        index = 0
+        for result in results:
+            if type(result) is int:
                 offset, delta = _OFFSET_AND_DELTA(ready[index][2][-1])
-                end.offset = offset + delta + 1
+                reached[index].offset = offset + delta + 1
+            else:
+                self._note_failure(result)
+            index += 1  # noqa: SIM113 (enumerate costs more, and this runs for every drain)
         for index, refusal in refused:
+            self._note_failure(refusal)
             results.insert(index, refusal)
         return results
 

@@ -4,15 +4,20 @@ import errno
 import os
 import shutil
 import subprocess
+from contextlib import suppress
 
 import pytest
+from crc32c import crc32c
 
 from sdk import Producer, TargetError
 from storage_local import open_store
 from storage_local.journal import writer
 from storage_local.journal.writer import Journal
+from storage_local.records import builder
 from storage_local.records.builder import encode_headers
+from storage_local.records.decoder import decode_batch
 from tests.support.programs import run, stored
+from tests.support.twins import python_twin
 
 MOUNTS = ("unshare", "--mount", "--propagation", "private")
 
@@ -129,3 +134,22 @@ def test_a_full_btrfs_is_an_error_and_accepted_records_survive_a_kill(tmp_path, 
         image.unlink()
     assert done.returncode == 0, done.stderr
     assert "No space left on device" in done.stdout
+
+
+@pytest.mark.parametrize("interpreted", [False, True])
+def test_a_record_counts_only_once_it_has_been_copied(interpreted):
+    twin, copied = python_twin(builder) if interpreted else builder, []
+
+    def copy(start, end):
+        copied.append((start, end))
+        if len(copied) == 2:
+            raise TargetError("full")
+
+    progress = memoryview(bytearray(8))
+    batch = twin.BatchBuilder(memoryview(bytearray(200)), 0, progress, 0, copy)
+    for value in (b"a", b"refused", b"b"):
+        with suppress(TargetError):
+            batch.append(0, None, value, encode_headers([]))
+    assert [record.value for record in decode_batch(batch.seal(-1, -1, -1))] == [b"a", b"b"]
+    assert copied == [(61, 69), (69, 83), (69, 77)]
+    assert progress[4:] == crc32c(batch.buffer[61:77]).to_bytes(4, "little")

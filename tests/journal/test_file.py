@@ -13,6 +13,7 @@ from storage_local import open_store
 from storage_local.journal import labels
 from storage_local.journal.format import BATCH_AT, find_entries, id_in
 from storage_local.journal.writer import Journal
+from storage_local.overwriting import overwrites_in_place
 from storage_local.records.builder import encode_headers
 from tests.support.programs import eventually, run, stored
 from tests.support.twins import needs_compiled, python_twin
@@ -195,7 +196,7 @@ def test_room_made_ahead_is_enough_and_none_is_made_after_closing(tmp_path):
         journal.make_room(capacity)
         size = os.path.getsize(journal.path)
         assert journal.has_room(capacity) and journal.reserve(capacity, "t", 0, 0)
-        assert os.path.getsize(journal.path) == size
+        assert os.path.getsize(journal.path) == size or not overwrites_in_place(str(tmp_path))
     journal.close()
 
     unused = Journal(str(tmp_path), 1 << 20, 0)

@@ -37,14 +37,25 @@ def work_for_each_topic(path, layout, count):
         action()
         work[step] = fs.work / count
 
+    def create_all():
+        for name in names:
+            store.ensure_topic(name, retention_ms=2**50)
+            store.append(name, 0, batch(b"x"))
+
     def read_all():
         for name in names:
             with store.reader(name, name) as reader:
                 assert len(list(reader)) == 1
 
     store = open_store(path, layout=layout, _fs=fs)
-    measure("create", lambda: [store.ensure_topic(name, retention_ms=2**50) for name in names])
-    measure("append", lambda: [store.append(name, 0, batch(b"x")) for name in names])
+    discover = store._layout.discover  # which a commit log answers from memory
+
+    def counted_discover():
+        fs.work += len(found := discover())
+        return found
+
+    store._layout.discover = counted_discover
+    measure("create", create_all)
     measure("close", store.close)
     store = open_store(path, _fs=fs)
     measure("read", read_all)
