@@ -2,12 +2,14 @@
 
 import errno
 import shutil
+import struct
 from contextlib import suppress
 from functools import partial
 from itertools import islice
 from pathlib import Path
 
 import pytest
+from crc32c import crc32c
 
 from storage_local import DiskError, forwarding, open_store
 from storage_local.messaging import parking
@@ -112,7 +114,8 @@ def test_a_forwarding_position_alone_is_proof(reopen, path):
         hundred(store)
         topic = forwarding.fingerprint(store.topic("t").id)
     (path / forwarding.POSITIONS).mkdir(parents=True)
-    position = forwarding.pack_position(topic, bytes(8), 100, -1, -1, 0)
+    position = struct.pack(">B8s8sqqhi", 1, topic, bytes(8), 100, -1, -1, 0)  # of format 1
+    position += crc32c(position).to_bytes(4)
     (path / forwarding.POSITIONS / "t-0").write_bytes(position)
     shutil.rmtree(path / "ends")
     spoil(path, flip)
