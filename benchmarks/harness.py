@@ -21,8 +21,8 @@ def argument_parser(
     return parser
 
 
-def sample_lines(path: Path | None) -> list[bytes]:
-    """The lines of a log file, or 2,000 generated ones of about 140 bytes."""
+def sample_lines(path: Path | None, generated: int = 2000) -> list[bytes]:
+    """The lines of a log file, or generated ones of about 140 bytes."""
     if path is not None:
         return path.read_bytes().splitlines()
     rng = random.Random(0)
@@ -31,7 +31,7 @@ def sample_lines(path: Path | None) -> list[bytes]:
         f"web.handler request={rng.getrandbits(64):016x} GET /orders/{rng.randrange(10**6)} "
         f"status=200 bytes={rng.randrange(10**5)} client=10.0.{n % 7}.{rng.randrange(256)} "
         f"took={rng.randrange(900)}ms".encode()
-        for n in range(2000)
+        for n in range(generated)
     ]
 
 

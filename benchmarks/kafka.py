@@ -14,7 +14,8 @@ import subprocess
 import sys
 import tempfile
 from argparse import Namespace
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -69,8 +70,7 @@ class Bench:
         )
         broker_cpu = self._broker_cpu() - broker_cpu
         sent = figures.get("sent", records + 1)  # the first record opens the connection
-        if (stored := stored_count(self._address, job.topic)) != sent:
-            raise RuntimeError(f"{client} sent {sent} records, but the broker has {stored}")
+        check_stored(client, self._address, job.topic, sent)
         if self._cluster:
             admin = self._cluster.admin()  # or the kernel would write it out during the next run
             admin.delete_topics([job.topic])[job.topic].result()
@@ -94,6 +94,25 @@ class Bench:
             return 0
         fields = Path(f"/proc/{self._cluster.pid()}/stat").read_text().rpartition(")")[2].split()
         return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+
+@contextmanager
+def warm_broker(arguments: Namespace) -> Iterator[KafkaCluster]:
+    """Start a real broker, and warm it with runs of `arguments.records` records."""
+    settings = {"log.segment.delete.delay.ms": 0}
+    with (
+        tempfile.TemporaryDirectory() as directory,
+        KafkaCluster(Path(directory), 1, settings, heap="1g", jvm_options=_JVM) as cluster,
+    ):
+        bench = Bench(arguments, cluster.address, cluster)
+        for client in _WARM_UP:
+            bench.flat_out(client)
+        yield cluster
+
+
+def check_stored(client: str, address: str, topic: str, sent: float) -> None:
+    if (stored := stored_count(address, topic)) != sent:
+        raise RuntimeError(f"{client} sent {sent} records, but the broker has {stored}")
 
 
 def _run(job: Job) -> Figures:
@@ -184,14 +203,8 @@ def main() -> None:
     arguments = parser.parse_args()
     names = dict.fromkeys(["Forebay", *arguments.clients])
     if set(arguments.parts) - {"mock"}:
-        settings = {"log.segment.delete.delay.ms": 0}
-        with (
-            tempfile.TemporaryDirectory() as directory,
-            KafkaCluster(Path(directory), 1, settings, heap="1g", jvm_options=_JVM) as cluster,
-        ):
+        with warm_broker(arguments) as cluster:
             bench = Bench(arguments, cluster.address, cluster)
-            for client in _WARM_UP:
-                bench.flat_out(client)
             if "broker" in arguments.parts:
                 report_throughput("Apache Kafka", bench, names)
             if "latency" in arguments.parts:
