@@ -57,6 +57,7 @@ class Bench:
             closed_port.bind(("127.0.0.1", 0))
             nowhere = f"127.0.0.1:{closed_port.getsockname()[1]}"
             filled = _run(Job("Forebay", nowhere, topic, records, self._input, spool=spool))
+            Path(spool, "spool", "cluster.json").unlink()  # it belongs to the closed port
             figures = self.measure("drain", records, topic, spool=spool)
         return figures | {"accept_rate": records / filled["seconds"]}
 
