@@ -9,6 +9,8 @@ from .fs import FileSystem
 from .layout import Layout
 
 FORMAT = 1
+#: A spool's logs and positions mean more than they did in format 1, whose forwarder must keep out.
+SPOOL_FORMAT = 2
 MARKER = "forebay.json"
 DEFAULT_LAYOUT = "partitioned"
 # The layout `name` is this class in the module `name.layout`.
@@ -33,16 +35,30 @@ def read_marker(fs: FileSystem, root: str) -> str | None:
     except (ValueError, TypeError, KeyError, RecursionError):
         example = _marker(DEFAULT_LAYOUT).strip()
         raise DamageError(path, 0, f"it should hold one line such as {example}") from None
-    if version != FORMAT or not isinstance(layout, str) or layout not in LAYOUTS:
+    if (
+        version not in (FORMAT, SPOOL_FORMAT)
+        or not isinstance(layout, str)
+        or layout not in LAYOUTS
+    ):
         raise StoreError(
             f"{root} has format {version!r} and layout {layout!r}, but this version of Forebay "
-            f"knows only format {FORMAT} and {' or '.join(LAYOUTS)}"
+            f"knows only formats {FORMAT} and {SPOOL_FORMAT}, and {' or '.join(LAYOUTS)}"
         )
     return layout
 
 
 def write_marker(fs: FileSystem, root: str, layout: str) -> None:
     fs.replace(os.path.join(root, MARKER), _marker(layout).encode())
+
+
+def mark_as_spool(fs: FileSystem, root: str, layout: str) -> bool:
+    """Under the lock, give a store a spool's format. Returns whether it had another."""
+    path, marker = os.path.join(root, MARKER), _marker(layout, SPOOL_FORMAT).encode()
+    if fs.read(path, 0, len(marker)) == marker:
+        return False
+    fs.replace(path, marker)
+    fs.sync(root)
+    return True
 
 
 def make_directories(fs: FileSystem, path: str, sync: bool) -> None:
@@ -54,5 +70,5 @@ def make_directories(fs: FileSystem, path: str, sync: bool) -> None:
             fs.sync(parent)
 
 
-def _marker(layout: str) -> str:
-    return json.dumps({"format": FORMAT, "layout": layout}) + "\n"
+def _marker(layout: str, version: int = FORMAT) -> str:
+    return json.dumps({"format": version, "layout": layout}) + "\n"

@@ -14,11 +14,10 @@ import struct
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
-from crc32c import crc32c
-
 from .errors import DiskError, StoreError
 from .framing import stand_ins
 from .layout import Finding, Layout, Site
+from .records.crc import crc32c
 from .segment import SET_ASIDE, warn
 from .topics import Topic
 

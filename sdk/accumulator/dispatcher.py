@@ -167,6 +167,8 @@ class Dispatcher:
         if lane.queue.available and (head.failed_on[-1:] != (broker,) or head.ready_at > now):
             return
         refuge = lane.topic.lane_away_from((*head.failed_on, broker))
+        if refuge is None and not lane.queue.available:
+            refuge = lane.topic.lane_beside(lane.queue)
         if refuge is None:
             return
         if lane.open is not None:

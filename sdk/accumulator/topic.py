@@ -148,6 +148,11 @@ class Topic:
                 return self._unpinned_lane(others[self._refuges % len(others)])
         return self.lane_away_from(brokers[1:]) if len(brokers) > 1 else None
 
+    def lane_beside(self, queue: Queue) -> Lane | None:
+        """An unpinned lane on the same broker, in place of a queue that the topic has lost."""
+        others = [each for each in self.healthy if each.broker == queue.broker and each.available]
+        return self._unpinned_lane(others[queue.id % len(others)]) if others else None
+
     def _retire_lanes(self) -> None:
         for lane in self._lanes.values():
             if not lane.is_empty():

@@ -1,6 +1,7 @@
 """A spool that a released version left is forwarded whole and once, even through a kill."""
 
 import itertools
+import json
 
 import pytest
 
@@ -55,6 +56,7 @@ def test_a_producer_forwards_what_is_left(tmp_path, name):
             producer.wait_forwarded(60)
             assert producer.metrics()["spool-refused-total"] == (name == "offline")
         check(kafka, name)
+    assert json.loads((tmp_path / name / "forebay.json").read_text())["format"] == 2
 
 
 def test_the_position_of_a_store_counts_only_for_the_cluster_that_it_names(tmp_path):

@@ -4,6 +4,7 @@ import pytest
 
 from sdk import Producer
 from sdk.routing import RoundRobin
+from tests.support.rocketmq_fake import FakeCluster
 from tests.support.rocketmq_wire import HangUp, json_frame, reply
 
 QUICK = {"retry_backoff_ms": 1, "retry_backoff_max_ms": 10, "linger_ms": 0}
@@ -227,3 +228,13 @@ def test_a_backlog_waits_here_and_never_leaves_once_it_has_expired(fake, eventua
         eventually(lambda: producer.send("one", b"last").exception(30) is None)
     arrived = {int(message.body.rstrip(b"\0")) for message in broker.log if len(message.body) > 9}
     assert unsent and not unsent & arrived
+
+
+def test_an_unpinned_message_leaves_a_queue_that_its_only_broker_has_lost():
+    with FakeCluster(brokers=("a",)) as fake:
+        fake.create_topic("t", queues=4)
+        with Producer(fake.target, selector=RoundRobin(), **QUICK) as producer:
+            producer.send("t", b"before").result(30)
+            fake.create_topic("t", queues=2)
+            deliveries = [producer.send("t", b"after") for _ in range(4)]
+            assert {delivery.result(30).partition for delivery in deliveries} == {0, 1}

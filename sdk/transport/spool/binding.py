@@ -12,6 +12,7 @@ from collections.abc import Collection
 from attrs import asdict, define
 
 from storage_local import DamageError, StoreError
+from storage_local.directory import mark_as_spool
 from storage_local.reader import typed_errors
 
 from ..kafka.failure import Failure, quoted
@@ -104,6 +105,9 @@ class Binding:
                 state.id = self._check_identity(state, identity)
             state.addresses = sorted({*state.addresses, *self._ours})
             state.targets += [self._ours] * (self._ours not in state.targets)
+            store = self._directory.store
+            if mark_as_spool(self._directory.fs, self._root, store.layout):
+                store._announce_change()  # a running writer of format 1 then stops
             self._directory.write_json(self._path, asdict(state))
             fcntl.flock(self._users_lock, fcntl.LOCK_SH)
         return True
