@@ -39,7 +39,7 @@ class Accumulator:
         self.limits = limits
         self.linger = config.linger_ms / 1000
         self.batch_size = min(config.batch_size, largest_batch(config)) if config.batching else 0
-        codec = get_codec(config.compression_type or "none")
+        codec = get_codec(config.compression_type or "none", config.compression_level)
         self._codec = codec if codec.id and limits.takes_compressed_batches else None
         self._buffers: Buffers = buffers or HeapBuffers(self.batch_size, config.buffer_memory)
         self._serial = 0

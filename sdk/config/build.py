@@ -5,10 +5,11 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from attrs import fields, fields_dict
+from attrs import evolve, fields, fields_dict
 
 from ..errors import InvalidTypeError, InvalidValueError, UnknownOptionError
 from .checks import wrong_type
+from .compression import CodecLevels, checked_level
 from .kafka import KafkaOptions
 from .producer import Config
 from .rocketmq import RocketMQOptions
@@ -26,7 +27,7 @@ _COMMENTED = re.compile(r"\s(#|!|//)")
 
 OPTIONS = {
     field.name: field
-    for group in (Config, *_GROUPS.values())
+    for group in (Config, CodecLevels, *_GROUPS.values())
     for field in fields(group)
     if field.name not in _GROUPS
 }
@@ -37,11 +38,17 @@ def build_config(options: Mapping[str, Any]) -> Config:
         if name not in OPTIONS:
             raise _unknown(name)
     rest = dict(options)
-    groups = {
-        group_name: group(**{name: rest.pop(name) for name in fields_dict(group) if name in rest})
-        for group_name, group in _GROUPS.items()
-    }
-    return Config(**rest, **groups)
+    groups = {name: group(**_take(rest, group)) for name, group in _GROUPS.items()}
+    levels = CodecLevels(**_take(rest, CodecLevels))
+    config = Config(**rest, **groups)
+    codec, given = config.compression_type or "none", config.compression_level
+    level = None if given is None else checked_level(codec, given)
+    return evolve(config, compression_level=levels.level_for(codec) if level is None else level)
+
+
+def _take(options: dict[str, Any], group: Any) -> dict[str, Any]:
+    """Remove a group's options, and return them."""
+    return {name: options.pop(name) for name in fields_dict(group) if name in options}
 
 
 def options_from_dotted(settings: Mapping[str, Any] | str | os.PathLike[str]) -> dict[str, Any]:

@@ -80,7 +80,7 @@ _ADVICE = {
     r"stats_cb|statistics_interval_ms|metrics?_\w+": "use metrics()",
     r"(schema_registry|basic_auth)_\w+": "give it to your own serializer",
     _CONSUMER.pattern: "it belongs to a consumer",
-    r"(ssl|sasl|socket|partitioner|config_providers)_\w+|compression_(\w+_)?level": "remove it",
+    r"(ssl|sasl|socket|partitioner|config_providers)_\w+": "remove it",
     "|".join(f"{_JAVA} {_LIBRDKAFKA} {_PYTHON_CLIENTS}".split()): "remove it",
 }
 

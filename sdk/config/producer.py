@@ -25,6 +25,7 @@ class Config:
     batch_size: int = number(16_384, 0, _LARGEST_BATCH)
     linger_ms: float = milliseconds(5)
     compression_type: str | None = choice("none", "none", "gzip", "lz4", "snappy", "zstd", None)
+    compression_level: int | None = number(None, -INT32_MAX)  # build_config checks it by codec
 
     buffer_memory: int = number(32 << 20, 1024, INT64_MAX)
     when_full: Literal["block", "raise", "drop"] = choice("block", "block", "raise", "drop")

@@ -27,6 +27,9 @@ class Codec(ABC):
     id: ClassVar[int]  # the low three bits of a batch's attributes
     _library_errors: tuple[type[Exception], ...] = ()
 
+    def __init__(self, level: int | None = None) -> None:
+        self._level = level
+
     @abstractmethod
     def compress(self, data: Bytes) -> bytes: ...
 
@@ -99,7 +102,8 @@ class _Gzip(Codec):
     _GZIP_FRAMING = 16 + zlib.MAX_WBITS
 
     def compress(self, data: Bytes) -> bytes:
-        return zlib.compress(data, zlib.Z_BEST_SPEED, self._GZIP_FRAMING)
+        level = zlib.Z_DEFAULT_COMPRESSION if self._level is None else self._level
+        return zlib.compress(data, level, self._GZIP_FRAMING)
 
     def _pieces(self, data: memoryview) -> Iterator[Bytes]:
         inflater = zlib.decompressobj(self._GZIP_FRAMING)
@@ -117,7 +121,7 @@ class _Snappy(Codec):
     _MAGIC = b"\x82SNAPPY\x00"
     _HEADER = _MAGIC + struct.pack(">ii", 1, 1)
 
-    def __init__(self) -> None:
+    def __init__(self, level: int | None = None) -> None:
         cramjam = self._import("cramjam", extra=True)
         self._snappy = cramjam.snappy
         self._library_errors = (cramjam.DecompressionError,)
@@ -160,11 +164,16 @@ class _Lz4(Codec):
     _STORED_RAW = 1 << 31
     _END_MARK = bytes(4)
     _MOST_WITH_GIL = 1 << 20  # about 2 ms of work
+    _LEAST_HIGH_LEVEL = 3  # as in lz4's frame library, lower levels are the fast compressor
 
-    def __init__(self) -> None:
+    def __init__(self, level: int | None = None) -> None:
         self._pack = partial(self._import("lz4.block", extra=False).compress, store_size=False)
         self._frame = self._import("lz4.frame", extra=False)
         self._pack_keeping_gil: Callable[[Bytes], bytes] = self._pack
+        if level is not None and level >= self._LEAST_HIGH_LEVEL:
+            self._pack = partial(self._pack, mode="high_compression", compression=level)
+            self._pack_keeping_gil = self._pack  # too slow to keep other threads waiting
+            return
         with suppress(ImportError):  # a Python without ctypes
             from .lz4_block import compress_keeping_gil
 
@@ -209,15 +218,17 @@ class _Lz4(Codec):
 class _Zstd(Codec):
     name = "zstd"
     id = 4
+    _DEFAULT_LEVEL = 3
 
-    def __init__(self) -> None:
+    def __init__(self, level: int | None = None) -> None:
+        self._level = self._DEFAULT_LEVEL if level is None else level
         self._zstandard = self._import("zstandard", extra=True)
         self._library_errors = (self._zstandard.ZstdError,)
         self._thread = threading.local()  # a compressor serves one thread at a time
 
     def compress(self, data: Bytes) -> bytes:
         if not hasattr(self._thread, "compressor"):
-            self._thread.compressor = self._zstandard.ZstdCompressor(level=1)
+            self._thread.compressor = self._zstandard.ZstdCompressor(level=self._level)
         packed: bytes = self._thread.compressor.compress(data)
         return packed
 
@@ -242,11 +253,14 @@ CODEC_NAMES = tuple(codec.name for codec in _CODECS)  # indexed by id
 
 
 @cache
-def get_codec(name: str) -> Codec:
-    """Raise CodecError if the name is unknown or the codec's library is not installed."""
+def get_codec(name: str, level: int | None = None) -> Codec:
+    """The codec of this name, at a level of its library's, or else at Kafka's default.
+
+    Raise CodecError if the name is unknown or the codec's library is not installed.
+    """
     if name not in CODEC_NAMES:
         raise CodecError(f"unknown codec {name!r}; choose from {', '.join(CODEC_NAMES)}")
-    return _CODECS[CODEC_NAMES.index(name)]()
+    return _CODECS[CODEC_NAMES.index(name)](level)
 
 
 def codec_for_id(codec_id: int) -> Codec:

@@ -69,7 +69,6 @@ def test_kafkas_own_partitioners_become_selectors(name, value, selector):
         "ssl.protocol",
         "socket.connection.setup.timeout.max.ms",
         "metadata.max.idle.ms",
-        "compression.zstd.level",
         "queue.buffering.max.ms",
     ],
 )

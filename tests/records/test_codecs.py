@@ -1,8 +1,10 @@
 import random
 import sys
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 
 import cramjam
+import lz4.block
 import lz4.frame
 import pytest
 import zstandard
@@ -16,9 +18,10 @@ each_compressor = pytest.mark.parametrize("name", CODEC_NAMES[1:])
 
 
 @pytest.mark.parametrize("size", [1, 64 << 10, (64 << 10) + 1, 1 << 20, (4 << 20) + 1])
-def test_lz4_blocks_are_independent_as_java_needs(size):
+@pytest.mark.parametrize("level", [None, 3])
+def test_lz4_blocks_are_independent_as_java_needs(size, level):
     data = (TEXT * 20)[:size]
-    frame = get_codec("lz4").compress(data)
+    frame = get_codec("lz4", level).compress(data)
     assert not lz4.frame.get_frame_info(frame)["block_linked"]
     assert lz4.frame.decompress(frame) == data
 
@@ -32,6 +35,20 @@ def test_lz4_frames_made_with_the_gil_kept_are_read_by_the_library(monkeypatch, 
         frame = get_codec("lz4").compress_keeping_gil(memoryview(data))
         assert lz4.frame.decompress(frame) == data
         assert len(frame) < 1.1 * len(get_codec("lz4").compress(data))
+
+
+def test_the_default_levels_are_kafkas():
+    assert get_codec("gzip").compress(TEXT) == zlib.compress(TEXT, 6, 31)
+    assert get_codec("zstd").compress(TEXT) == zstandard.compress(TEXT, 3)
+    assert lz4.block.compress(TEXT, store_size=False) in get_codec("lz4").compress(TEXT)
+
+
+@pytest.mark.parametrize(("name", "low", "high"), [("gzip", 0, 9), ("lz4", 2, 9), ("zstd", -9, 9)])
+def test_a_higher_level_makes_a_smaller_frame(name, low, high):
+    for method in ("compress", "compress_keeping_gil"):
+        quick, small = (getattr(get_codec(name, level), method)(TEXT) for level in (low, high))
+        assert len(small) < len(quick)
+        assert get_codec(name).decompress(small) == get_codec(name).decompress(quick) == TEXT
 
 
 def test_snappy_has_the_framing_that_java_writes():

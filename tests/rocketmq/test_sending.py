@@ -9,6 +9,7 @@ import pytest
 import sdk
 from sdk import Producer
 from sdk.errors import DeliveryError, UndeliveredError
+from storage_local.records.codecs import get_codec
 from tests.support.rocketmq_wire import HangUp, reply
 
 HELD = {"linger_ms": 60_000}
@@ -141,6 +142,20 @@ def test_only_large_bodies_that_shrink_are_compressed(fake):
     stored = fake.read("t")
     assert [message.flags for message in stored] == [0, 0, 0x301, 0x301, 0x301]
     assert [zlib.decompress(m.body) for m in stored[2:]] == [b"b" * 4096, b"c" * 9000, b"d"]
+
+
+@pytest.mark.parametrize(
+    ("codec", "level"), [("gzip", None), ("gzip", 1), ("lz4", 12), ("zstd", 9)]
+)
+def test_bodies_are_compressed_at_the_level_given(fake, codec, level):
+    body = b"".join(b"line %d\n" % number for number in range(30_000))
+    with Producer(fake.target, compression_type=codec, compression_level=level) as producer:
+        producer.send("t", body)
+    [stored] = fake.read("t")
+    if codec == "gzip":
+        assert stored.body == zlib.compress(body, level or 5)
+    else:
+        assert stored.body == get_codec(codec, level).compress(body)
 
 
 @pytest.mark.parametrize(

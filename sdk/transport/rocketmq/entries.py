@@ -13,6 +13,8 @@ from storage_local.records.tags import TAG_HEADER
 TIMESTAMP_PROPERTY = "forebay.timestamp_ms"
 TRANSACTION_PROPERTY = "forebay.transaction"
 
+_DEFAULT_ZLIB_LEVEL = 5  # that of RocketMQ's Java producer
+
 # Bits of a message's system flags.
 PREPARED, COMMIT, ROLLBACK = 0x4, 0x8, 0xC
 CODEC_FLAGS = {"lz4": 0x101, "zstd": 0x201, "gzip": 0x301}
@@ -79,9 +81,11 @@ def encode_properties(
     return encoded
 
 
-def compress(codec: str, body: bytes) -> bytes:
+def compress(codec: str, level: int | None, body: bytes) -> bytes:
     # RocketMQ's deflate has zlib's framing, not gzip's. Its lz4 and zstd frames are Kafka's.
-    return zlib.compress(body, 5) if codec == "gzip" else get_codec(codec).compress(body)
+    if codec == "gzip":
+        return zlib.compress(body, _DEFAULT_ZLIB_LEVEL if level is None else level)
+    return get_codec(codec, level).compress(body)
 
 
 def decode_log_entry(entry: bytes) -> tuple[bytes, dict[str, str], int]:

@@ -257,7 +257,7 @@ def _compressed(bodies: list[bytes], flags: int, settings: Settings) -> tuple[li
     assert settings.codec
     size = sum(map(len, bodies))
     if size >= settings.compression_threshold * len(bodies):
-        packed = [compress(settings.codec, body) for body in bodies]
+        packed = [compress(settings.codec, settings.compression_level, body) for body in bodies]
         if sum(map(len, packed)) < size:
             return packed, flags | CODEC_FLAGS[settings.codec]
     return bodies, flags

@@ -22,6 +22,7 @@ class Settings:
     group: bytes
     signer: Signer | None
     codec: str | None
+    compression_level: int | None
     compression_threshold: int
     one_way: bool
     #: The broker answers only once it has flushed and replicated as it is set up to.
@@ -48,6 +49,7 @@ def settings_from(config: Config) -> Settings:
         group=_group(config).encode(),
         signer=_signer(options),
         codec=_codec(config.compression_type),
+        compression_level=config.compression_level,
         compression_threshold=options.compression_threshold_bytes,
         one_way=config.acks == 0,
         wait_for_store=config.acks in ("all", -1),
@@ -93,7 +95,7 @@ def _codec(name: str | None) -> str | None:
             f"RocketMQ has no compression_type {name!r}; use 'gzip', 'lz4' or 'zstd'"
         )
     try:
-        compress(name, b"a missing library should show now, not on the sender")
+        compress(name, None, b"a missing library should show now, not on the sender")
     except CodecError as error:
         raise TargetError(str(error)) from error
     return name
