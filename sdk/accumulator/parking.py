@@ -38,8 +38,8 @@ class Parking:
         self._budget = accumulator.budget
         #: The topics with parked records, and whether a flush waits for them.
         self.topics: dict[Topic, bool] = {}
-        #: The names of those that the sender has yet to ask about. It empties this.
-        self.unasked: list[str] = []
+        #: Those that the sender has yet to ask about. It empties this.
+        self.unasked: list[Topic] = []
 
     def park(
         self, topic: Topic, draft: Draft, now: float, claim: Claim | None = None
@@ -57,7 +57,7 @@ class Parking:
         topic.parked.append(parked)
         if topic not in self.topics:
             self.topics[topic] = False
-            self.unasked.append(topic.name)
+            self.unasked.append(topic)
             self._accumulator.oldest = min(self._accumulator.oldest, now)
             self._accumulator.due = -inf  # the sender must ask for the route, and keep the deadline
         if claim is not None:

@@ -106,7 +106,8 @@ class Turn:
         while self._dispatcher.stale_topics:
             self._routes.want(self._dispatcher.stale_topics.pop())
         while self._unasked:
-            self._routes.want(self._unasked.pop())
+            if (topic := self._unasked.pop()).parked:
+                self._routes.want(topic.name)
         return self._routes.take_due(now) if self._routes.due <= now else ()
 
 
