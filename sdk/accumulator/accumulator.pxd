@@ -6,6 +6,7 @@ from .batch cimport ProducerBatch
 from .budget cimport Budget, Claim
 from .draft cimport Draft
 from .lane cimport Lane
+from .sizing cimport BatchSizer, fair_share
 from .tally cimport Tally
 from .topic cimport Topic
 
@@ -17,7 +18,8 @@ cdef class Accumulator:
     cdef readonly Py_ssize_t batch_size
     cdef object _codec, _buffers
     cdef long long _serial
-    cdef bint _marks_batches, _keeps_choices
+    cdef Py_ssize_t _first_size
+    cdef bint _is_sizing, _marks_batches, _keeps_choices
     cdef readonly Budget budget
     cdef readonly Reporter reporter
     cdef readonly Tally tally
@@ -29,11 +31,13 @@ cdef class Accumulator:
     cpdef Topic find_topic(self, name)
     @cython.locals(lane=Lane, batch=ProducerBatch, delivery=Delivery)
     cpdef Delivery append(self, Topic topic, Draft draft)
-    @cython.locals(capacity=Py_ssize_t, delivery=Delivery)
+    @cython.locals(capacity=Py_ssize_t, delivery=Delivery, lane=Lane)
     cpdef Delivery admit(self, Topic topic, Draft draft, double now, Claim claim=*)
+    @cython.locals(topic=Topic, queues=Py_ssize_t)
+    cpdef Py_ssize_t size_for(self, Lane lane) except -1
     @cython.locals(batch=ProducerBatch)
     cpdef Delivery open_batch(self, Lane lane, Draft draft, Py_ssize_t capacity, double now)
-    @cython.locals(batch=ProducerBatch, topic=Topic)
+    @cython.locals(batch=ProducerBatch, topic=Topic, sizer=BatchSizer)
     cpdef close(self, Lane lane, cause)
     @cython.locals(lane=Lane, unfinished=bint)
     cpdef bint flush(self) except -1

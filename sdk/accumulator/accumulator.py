@@ -17,11 +17,14 @@ from .budget import Budget, Claim
 from .buffers import Buffers, HeapBuffers
 from .draft import Draft
 from .lane import Lane
+from .sizing import FIRST_SIZE, BatchSizer, fair_share
 from .tally import FLUSH, FULL, Tally
 from .topic import Topic
 
 #: Charged to the budget for each batch's objects, so that tiny batches are bounded too.
 BATCH_OVERHEAD = 512
+# Batches grow as if this many queues shared the memory, so that it holds enough to keep all busy.
+_FEWEST_QUEUES = 8
 
 
 def largest_batch(config: Config) -> int:
@@ -38,10 +41,17 @@ class Accumulator:
     ) -> None:
         self.limits = limits
         self.linger = config.linger_ms / 1000
-        self.batch_size = min(config.batch_size, largest_batch(config)) if config.batching else 0
+        given = config.batch_size if config.batching else 0
+        self._is_sizing = given is None
+        self._first_size = min(FIRST_SIZE if given is None else given, largest_batch(config))
+        #: No batch of several records is larger.
+        self.batch_size = self._first_size
+        if self._is_sizing and limits.gains_from_large_batches:
+            roomy = min(largest_batch(config), fair_share(config.buffer_memory, _FEWEST_QUEUES))
+            self.batch_size = max(self._first_size, roomy)
         codec = get_codec(config.compression_type or "none", config.compression_level)
         self._codec = codec if codec.id and limits.takes_compressed_batches else None
-        self._buffers: Buffers = buffers or HeapBuffers(self.batch_size, config.buffer_memory)
+        self._buffers: Buffers = buffers or HeapBuffers(config.buffer_memory)
         self._serial = 0
         self._marks_batches = limits.marks_batches
         self._keeps_choices = limits.keeps_choices
@@ -65,7 +75,9 @@ class Accumulator:
     def add_topic(self, name: str) -> Topic:
         if name not in self.topics:
             # A random start, so that short-lived producers do not all fill the same queue.
-            self.topics[name] = Topic(name, self.limits, self.chance.getrandbits(31))
+            self.topics[name] = Topic(
+                name, self.limits, self.chance.getrandbits(31), self._new_sizer
+            )
         return self.topics[name]
 
     def find_topic(self, name: object) -> Topic | None:
@@ -81,7 +93,7 @@ class Accumulator:
             if batch is None:
                 return None
             delivery = None if draft.alone or draft.mark != batch.mark else self._add(batch, draft)
-            if delivery is None or batch.builder.size >= self.batch_size:
+            if delivery is None or batch.builder.size >= batch.full_at:
                 self.close(lane, FULL)  # this may move the sticky lane on, hence the loop
             if delivery is not None:
                 return delivery
@@ -92,9 +104,10 @@ class Accumulator:
         """Add a record, in a new batch if need be. None means that memory is short."""
         delivery = self.append(topic, draft)
         if delivery is None:
-            capacity = draft.size if draft.alone else max(draft.size, self.batch_size)
+            lane = topic.lane_for(draft)
+            capacity = draft.size if draft.alone else max(draft.size, self.size_for(lane))
             if self.budget.affords(capacity + BATCH_OVERHEAD, claim):
-                delivery = self.open_batch(topic.lane_for(draft), draft, capacity, now)
+                delivery = self.open_batch(lane, draft, capacity, now)
                 if delivery is None:  # the journal is in pieces, and is whole again when empty
                     self.budget.affords(self.budget.limit, claim)
         if delivery is None:
@@ -102,6 +115,15 @@ class Accumulator:
         elif claim is not None:
             self.budget.withdraw(claim)
         return delivery
+
+    def size_for(self, lane: Lane) -> int:
+        """The size at which the lane's next batch is full."""
+        if not self._is_sizing:
+            return self.batch_size
+        topic, queues = lane.topic, len(self.active) + 1
+        if lane is not topic.sticky:  # keys will soon reach the others too
+            queues = max(queues, len(topic.queues))
+        return min(topic.sizer_for(lane).size, fair_share(self.budget.limit, queues))
 
     def open_batch(self, lane: Lane, draft: Draft, capacity: int, now: float) -> Delivery | None:
         try:
@@ -116,6 +138,7 @@ class Accumulator:
             completion = Completion(self.reporter, draft.topic)
             batch = ProducerBatch(lane, slot, completion, self._codec, capacity + BATCH_OVERHEAD)
             batch.mark = draft.mark
+            batch.full_at = min(capacity, self.size_for(lane))
             delivery = self._add(batch, draft)
             self._serial += 1
             batch.serial = self._serial
@@ -130,7 +153,7 @@ class Accumulator:
         self.active[lane] = None
         lane.open = batch
         lane.waiting.append(batch)
-        if batch.builder.size >= min(capacity, self.batch_size):
+        if batch.builder.size >= batch.full_at:
             self.close(lane, FULL)
         return delivery
 
@@ -142,11 +165,14 @@ class Accumulator:
         batch.ready_at = self.due = -inf
         self.tally.closed[cause] += 1
         topic = lane.topic
+        sizer = topic.sizer_for(lane)
         if lane is topic.sticky:
-            size = self.batch_size if cause is FULL else batch.builder.size
-            topic.sticky_batch_closed(size, self.batch_size)
+            topic.sticky_batch_closed(sizer.size if cause is FULL else batch.builder.size)
         if cause is FULL:
+            sizer.filled(batch.completion)
             self.just_filled = batch
+        else:
+            sizer.left_early(batch.builder.size)
 
     def flush(self) -> bool:
         """Close every open batch. Return whether any batch is unfinished."""
@@ -185,6 +211,9 @@ class Accumulator:
         topic.set_route(route, avoided)
         topic.routed = not topic.parked
         self.due = -inf
+
+    def _new_sizer(self) -> BatchSizer:
+        return BatchSizer(self._first_size, self.batch_size)
 
     def _add(self, batch: ProducerBatch, draft: Draft) -> Delivery | None:
         delivery = batch.append(draft)

@@ -20,6 +20,7 @@ cdef class ProducerBatch:
     cdef Py_ssize_t _capacity
     cdef readonly bytearray compressed
     cdef public long long cost, serial, attempts
+    cdef public Py_ssize_t full_at
     cdef public int mark
     cdef readonly list choices
     cdef public double created, ready_at, shipped_at

@@ -40,6 +40,8 @@ class ProducerBatch:
         self.queue: Queue = lane.queue
         self.pinned: bool = lane.pinned
 
+        #: The size at which it takes no more records.
+        self.full_at = self._capacity
         self.mark = 0
         #: By index, as far as any record has one: True for a record that named its partition,
         #: its selector and the argument for that, or None.

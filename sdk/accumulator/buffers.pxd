@@ -11,7 +11,7 @@ cdef class HeapSlot:
 
 @cython.final
 cdef class HeapBuffers:
-    cdef Py_ssize_t _usual_size, _most_kept
+    cdef Py_ssize_t _kept_size, _missed_size, _most_kept_bytes
     cdef list _kept
 
     cpdef HeapSlot reserve(self, Py_ssize_t capacity, topic, partition, timestamp_ms, int mark=*)

@@ -4,7 +4,7 @@ from typing import Any, Protocol
 
 from storage_local.records.builder import BatchBuilder
 
-_MOST_KEPT_BYTES = 4 << 20
+_MOST_KEPT_BYTES = 8 << 20
 
 
 class Slot(Protocol):
@@ -39,21 +39,25 @@ class HeapSlot:
 
 
 class HeapBuffers:
-    """Keeps a few buffers of the usual size, because fresh pages cost more than filling them."""
+    """Keeps a few buffers of the latest size, because fresh pages cost more than filling them."""
 
-    def __init__(self, usual_size: int, limit: int) -> None:
-        self._usual_size = usual_size
-        self._most_kept = min(_MOST_KEPT_BYTES, limit // 8) // max(usual_size, 1024)
+    def __init__(self, limit: int) -> None:
+        self._most_kept_bytes = min(_MOST_KEPT_BYTES, limit // 4)
+        self._kept_size = self._missed_size = 0
         self._kept: list[memoryview] = []
 
     def reserve(
         self, capacity: int, topic: str, partition: int, timestamp_ms: int, mark: int = 0
     ) -> HeapSlot:
-        if capacity == self._usual_size and self._kept:
+        if capacity == self._kept_size and self._kept:
             return HeapSlot(BatchBuilder(self._kept.pop(), timestamp_ms), mark)
+        if capacity == self._missed_size:  # twice in a row, so it is not one large record's
+            self._kept_size, self._kept = capacity, []
+        self._missed_size = capacity
         return HeapSlot(BatchBuilder(memoryview(bytearray(capacity)), timestamp_ms), mark)
 
     def release(self, slot: HeapSlot) -> None:
-        buffer = slot.builder.buffer
-        if len(buffer) == self._usual_size and len(self._kept) < self._most_kept:
-            self._kept.append(buffer)
+        size = len(slot.builder.buffer)
+        kept_bytes = (len(self._kept) + 1) * max(size, 1024)
+        if size == self._kept_size and kept_bytes <= self._most_kept_bytes:
+            self._kept.append(slot.builder.buffer)

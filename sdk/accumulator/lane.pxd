@@ -1,6 +1,7 @@
 cimport cython
 
 from .batch cimport ProducerBatch
+from .sizing cimport BatchSizer
 
 
 @cython.final
@@ -9,9 +10,11 @@ cdef class Lane:
     cdef public object queue, trouble
     cdef readonly bint pinned
     cdef readonly Py_ssize_t window, generation, log
+    cdef readonly BatchSizer sizer
     cdef public ProducerBatch open
     cdef readonly list returned
 
     cpdef bint is_empty(self) except -1
+    cpdef Py_ssize_t backlog(self) except -1
     cpdef bint has_room(self) except -1
     cpdef rejoin(self)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from ..routing.queue import Queue
 from .batch import ProducerBatch
+from .sizing import BatchSizer
 
 if TYPE_CHECKING:
     from .topic import Topic
@@ -16,12 +17,15 @@ _WINDOW_IN_TROUBLE = 16
 
 
 class Lane:
-    def __init__(self, topic: "Topic", queue: Queue, pinned: bool, window: int) -> None:
+    def __init__(
+        self, topic: "Topic", queue: Queue, pinned: bool, window: int, sizer: BatchSizer
+    ) -> None:
         self.topic = topic
         self.queue = queue
         #: False if its batches may be retried on another broker.
         self.pinned = pinned
         self.window = window
+        self.sizer = sizer
         self.generation: int = topic.generation
         #: The partition of the store that takes its batches, where there is one.
         self.log: int = topic.first_log + queue.id
@@ -36,6 +40,10 @@ class Lane:
 
     def is_empty(self) -> bool:
         return not (self.waiting or self.in_flight or self.returned)
+
+    def backlog(self) -> int:
+        """The number of its batches."""
+        return len(self.waiting) + len(self.in_flight) + len(self.returned)
 
     def has_room(self) -> bool:
         """Whether one more batch may be in flight."""

@@ -103,9 +103,9 @@ class Parking:
         accumulator, draft = self._accumulator, parked.draft
         delivery = accumulator.append(topic, draft)
         if delivery is None:
-            room = min(accumulator.batch_size, self._budget.available - BATCH_OVERHEAD)
-            capacity = draft.size if draft.alone else max(draft.size, room)
             lane = topic.lane_for(draft)
+            room = min(accumulator.size_for(lane), self._budget.available - BATCH_OVERHEAD)
+            capacity = draft.size if draft.alone else max(draft.size, room)
             delivery = accumulator.open_batch(lane, draft, capacity, parked.accepted_at)
         if delivery is None:
             raise ProducerError("the journal is full")

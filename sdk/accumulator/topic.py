@@ -6,7 +6,7 @@ so that they are never held back by a pinned neighbour.
 """
 
 from collections import deque
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING
 
 from attrs import evolve
@@ -20,13 +20,18 @@ from ..transport.base import Limits, Routed
 from .batch import ProducerBatch
 from .draft import Draft
 from .lane import Lane
+from .sizing import BatchSizer
 
 if TYPE_CHECKING:
     from .parking import Parked
 
+_MOST_COMPARED = 8
+
 
 class Topic:
-    def __init__(self, name: str, limits: Limits, first_turn: int) -> None:
+    def __init__(
+        self, name: str, limits: Limits, first_turn: int, new_sizer: Callable[[], BatchSizer]
+    ) -> None:
         self.name = name
         #: Empty until the route is known. Both are replaced whole, so selectors need no lock.
         self.queues: tuple[Queue, ...] = ()
@@ -46,6 +51,9 @@ class Topic:
         self._lanes: dict[tuple[int, str, bool], Lane] = {}
         self._turn = self._refuges = first_turn
         self._sticky_bytes = 0
+        self._new_sizer = new_sizer
+        self._sticky_sizer = new_sizer()
+        self._spreads_by_backlog = not limits.routes_are_local
 
     def lanes(self) -> Collection[Lane]:
         """Those that take records."""
@@ -115,9 +123,12 @@ class Topic:
         elif draft.key is not None:
             return self._lane_for_key(draft.key)
         if self.sticky is None:
-            self._turn += 1
-            self.sticky = self._unpinned_lane(self.healthy[self._turn % len(self.healthy)])
+            self.sticky = self._next_sticky()
         return self.sticky
+
+    def sizer_for(self, lane: Lane) -> BatchSizer:
+        """The sticky lane moves on with every batch, so its size belongs to the topic."""
+        return self._sticky_sizer if lane is self.sticky else lane.sizer
 
     def usual_batch(self, key: bytes | None) -> ProducerBatch | None:
         """The open batch for a record with no partition or selector, if that needs no thought."""
@@ -126,10 +137,10 @@ class Topic:
         lane = self.sticky if key is None else self._lane_for_key(key)
         return None if lane is None else lane.open
 
-    def sticky_batch_closed(self, size: int, batch_size: int) -> None:
-        """Move on after `batch_size` bytes, but only between batches, so none is cut short."""
+    def sticky_batch_closed(self, size: int) -> None:
+        """Move on after a batch's worth of bytes, but only between batches, so none is cut short."""
         self._sticky_bytes += size
-        if self._sticky_bytes >= batch_size:
+        if self._sticky_bytes >= self._sticky_sizer.size:
             self.sticky = None
             self._sticky_bytes = 0
 
@@ -152,6 +163,18 @@ class Topic:
         """An unpinned lane on the same broker, in place of a queue that the topic has lost."""
         others = [each for each in self.healthy if each.broker == queue.broker and each.available]
         return self._unpinned_lane(others[queue.id % len(others)]) if others else None
+
+    def _next_sticky(self) -> Lane:
+        """The next in turn, unless one soon after it has a shorter queue, as behind a slow broker."""
+        healthy, first = self.healthy, self._turn + 1
+        self._turn, best = first, self._unpinned_lane(healthy[first % len(healthy)])
+        for turn in range(first + 1, first + min(len(healthy), _MOST_COMPARED)):
+            if not (self._spreads_by_backlog and best.backlog()):
+                break
+            lane = self._unpinned_lane(healthy[turn % len(healthy)])
+            if lane.backlog() < best.backlog():
+                self._turn, best = turn, lane
+        return best
 
     def _retire_lanes(self) -> None:
         for lane in self._lanes.values():
@@ -179,7 +202,7 @@ class Topic:
         window = self._limits.in_flight_per_queue
         if not identity[2]:
             window = max(window, self._limits.unpinned_in_flight_per_queue)
-        self._lanes[identity] = Lane(self, queue, identity[2], window)
+        self._lanes[identity] = Lane(self, queue, identity[2], window, self._new_sizer())
 
     def _find_healthy(self, queues: Sequence[Queue], avoided: Collection[str]) -> None:
         up = [queue for queue in queues if queue.available]

@@ -22,7 +22,7 @@ _LARGEST_BATCH = 128 << 20  # leaves room under the store's limit for a codec th
 @frozen(kw_only=True)
 class Config:
     batching: bool = flag(True)
-    batch_size: int = number(16_384, 0, _LARGEST_BATCH)
+    batch_size: int | None = number(None, 0, _LARGEST_BATCH)
     linger_ms: float = milliseconds(5)
     compression_type: str | None = choice("none", "none", "gzip", "lz4", "snappy", "zstd", None)
     compression_level: int | None = number(None, -INT32_MAX)  # build_config checks it by codec

@@ -161,7 +161,7 @@ def _placed(engine: Engine, topic: Topic, draft: Draft) -> Message:
     with engine.lock:
         lane = topic.lane_for(draft)
         if lane is topic.sticky:  # no batch will close there, so it would never move on
-            topic.sticky_batch_closed(draft.size, engine.accumulator.batch_size)
+            topic.sticky_batch_closed(draft.size)
     m, _ = draft.deferral
     return Message(m.topic, m.value, m.key, m.headers, m.timestamp_ms, lane.queue.id, m.tag)
 

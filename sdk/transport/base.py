@@ -58,6 +58,8 @@ class Limits:
     routes_are_local: bool = False
     #: True if a half message goes to `prepare`, and not through `defer` and a batch.
     prepares_halves: bool = False
+    #: True if each batch costs a request, so that larger ones pay where `batch_size` is not given.
+    gains_from_large_batches: bool = False
     #: True if the transport may place a batch's records again, for which it needs `batch.choices`.
     keeps_choices: bool = False
     #: True for a spool, whose batches say how their records were placed: see routing/hints.py.

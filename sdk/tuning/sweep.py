@@ -7,13 +7,14 @@ from attrs import evolve
 from storage_local import CodecError
 from storage_local.records.codecs import get_codec
 
+from ..accumulator.sizing import FIRST_SIZE
 from ..config.producer import Config
 from .machine import Machine
 from .simulation import Forecast, Setting, Traffic, simulate
 
 LINGERS_MS = (0, 1, 2, 5, 10, 20, 40, 80, 200, 400, 800)
 BATCH_SIZES = (16 << 10, 64 << 10, 256 << 10, 1 << 20)
-DEFAULT = Setting(int(Config().linger_ms), Config().batch_size, "none")
+DEFAULT = Setting(int(Config().linger_ms), FIRST_SIZE, "none")
 
 #: More latency must save more than this share of the bytes.
 WORTHWHILE_SAVING = 0.10

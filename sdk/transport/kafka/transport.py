@@ -42,7 +42,11 @@ if TYPE_CHECKING:
 class KafkaTransport(Transport):
     def __init__(self, addresses: Iterable[tuple[str, int]], config: Config) -> None:
         settings = make_settings(addresses, config)
-        self.limits = Limits(in_flight_per_queue=settings.batches_in_flight, keeps_choices=True)
+        self.limits = Limits(
+            in_flight_per_queue=settings.batches_in_flight,
+            keeps_choices=True,
+            gains_from_large_batches=True,
+        )
         self._retries = config.retries
         self._sender = KafkaSender(settings, self)
         self._events: list[Event] = []

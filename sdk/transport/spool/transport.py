@@ -54,7 +54,12 @@ _LINGER_TROUBLED = 0.5
 
 
 class SpoolTransport(Transport):
-    limits = Limits(in_flight_per_queue=1 << 30, routes_are_local=True, marks_batches=True)
+    limits = Limits(
+        in_flight_per_queue=1 << 30,
+        routes_are_local=True,
+        marks_batches=True,
+        gains_from_large_batches=True,
+    )
 
     def __init__(self, addresses: Iterable[tuple[str, int]], path: str, config: Config) -> None:
         settings = make_settings(addresses, config)
