@@ -95,7 +95,7 @@ class Topic:
         elif draft.choice.hint is not None:
             draft.add_hint(draft.choice.hint)
         else:
-            draft.mark = hints.BY_KEY if draft.choice.is_by_key else hints.PINNED
+            draft.mark = draft.choice.mark
 
     def avoid(self, avoided: Collection[str]) -> None:
         if self.queues:
@@ -165,7 +165,7 @@ class Topic:
         return self._unpinned_lane(others[queue.id % len(others)]) if others else None
 
     def _next_sticky(self) -> Lane:
-        """The next in turn, unless one soon after it has a shorter queue, as behind a slow broker."""
+        """The next in turn, or one soon after it with a shorter queue: a broker may be slow."""
         healthy, first = self.healthy, self._turn + 1
         self._turn, best = first, self._unpinned_lane(healthy[first % len(healthy)])
         for turn in range(first + 1, first + min(len(healthy), _MOST_COMPARED)):

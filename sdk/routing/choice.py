@@ -1,5 +1,6 @@
 """One record's call to a selector. It is made outside the lock, and checked."""
 
+import os
 from collections.abc import Sequence
 from functools import cache
 
@@ -27,9 +28,11 @@ class Choice:
         self.hint: bytes | None = None
 
     @property
-    def is_by_key(self) -> bool:
-        """Whether placing the record as if it had no selector would do as well."""
-        return not self.pins or self.queue is ANY_QUEUE or type(self.selector) is Murmur2
+    def mark(self) -> int:
+        """For a spool: how the record can be placed again, if it has no hint."""
+        if not self.pins or self.queue is ANY_QUEUE or type(self.selector) is Murmur2:
+            return hints.BY_KEY
+        return hints.BY_CRC32 if type(self.selector) is Crc32 else hints.PINNED
 
     def make(self, queues: Sequence[Queue], healthy: Sequence[Queue]) -> None:
         self.queue = self._ask(queues if self.pins else healthy)
@@ -38,25 +41,26 @@ class Choice:
     def guess(self, queues: Sequence[Queue]) -> None:
         """Choose among queues whose number may be wrong, and leave a hint for the right number."""
         selector = self.selector
-        if not self.pins or type(selector) is Murmur2:
+        if not self.pins or type(selector) in (Murmur2, Crc32):
             self.make(queues, queues)
-        elif type(selector) is ByHash or type(selector) is Crc32:
+        elif type(selector) is ByHash:
             self.make(queues, queues)
-            if (hashed := selector._hash_of(self._message, self.arg)) is not None:
-                self.hint = hints.for_hash(hashed)
+            self.hint = hints.for_hash(selector._hash_of(self._message, self.arg))
         else:
             self._ask_for_each_count(queues)
 
     def _ask_for_each_count(self, queues: Sequence[Queue]) -> None:
         """A forwarder cannot call the user's function, so it gets the answers."""
-        broker = queues[0].broker
-        table = bytes(map(self._table_entry, _queues_of_each_count(broker)))
+        each_count = _queues_of_each_count(queues[0].broker)
+        table = bytes(map(self._table_entry, each_count))
         if len(queues) > len(table) or set(table) == {hints.NOWHERE}:
             self.make(queues, queues)
         else:
             choice = table[len(queues) - 1]
             self.queue, self.among = queues[choice if choice < len(queues) else 0], len(queues)
         self.hint = hints.for_table(table)
+        if self._table_entry(each_count[-1]) != table[-1]:  # it spreads records, as by turns
+            self.hint = hints.for_hash(int.from_bytes(os.urandom(4)))
 
     def _table_entry(self, queues: Sequence[Queue]) -> int:
         try:

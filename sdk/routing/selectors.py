@@ -138,11 +138,9 @@ class Crc32:
     """The partition that confluent-kafka picks for the key. There an empty key counts as none."""
 
     def __call__(self, queues: Sequence[Queue], message: Message, arg: object = None) -> Queue:
-        hashed = self._hash_of(message, arg)
-        return ANY_QUEUE if hashed is None else queues[hashed % len(queues)]
-
-    def _hash_of(self, message: Message, arg: object) -> int | None:
-        return zlib.crc32(message.key) if message.key else None
+        if not message.key:
+            return ANY_QUEUE
+        return queues[zlib.crc32(message.key) % len(queues)]
 
 
 class Sticky:

@@ -45,7 +45,8 @@ def test_a_waiter_that_gives_up_leaks_nothing_and_lets_the_next_one_in():
 
 
 def test_only_buffers_of_the_usual_size_are_reused():
-    buffers = HeapBuffers(1024, 1 << 20)
+    buffers = HeapBuffers(1 << 20)
+    buffers.reserve(1024, "t", 0, 0)
     usual, large = (buffers.reserve(size, "t", 0, 0) for size in (1024, 2048))
     buffers.release(usual)
     buffers.release(large)

@@ -59,7 +59,7 @@ def test_a_repair_finds_marked_batches_behind_damage(tmp_path, layout):
 @pytest.mark.parametrize("journaled", [False, True])
 def test_an_append_keeps_each_slots_mark(tmp_path, codec, journaled):
     journal = Journal(str(tmp_path), 1 << 20, 0) if journaled else None
-    buffers, queue = journal or HeapBuffers(200, 1 << 20), Queue(0, "local")
+    buffers, queue = journal or HeapBuffers(1 << 20), Queue(0, "local")
     lane, batches = SimpleNamespace(queue=queue, pinned=False), []
     for mark in range(4):
         slot = buffers.reserve(200, "t", 0, 0, mark)

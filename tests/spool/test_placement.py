@@ -1,5 +1,6 @@
 """A spool takes any record offline, and puts it where a direct producer would."""
 
+import errno
 import itertools
 import zlib
 
@@ -9,6 +10,7 @@ from sdk import Producer
 from sdk.errors import UndeliveredError
 from sdk.routing import ByHash, Crc32
 from sdk.routing.murmur2 import partition_for_key
+from sdk.transport.kafka.failure import Code
 from storage_local import open_store
 from storage_local.records.header import HEADER_SIZE
 from tests.support.command import forebay
@@ -90,18 +92,70 @@ def test_a_receipt_names_no_partition_until_there_is_a_count(fake, tmp_path):
         wait_until(lambda: producer.send("t", key=b"abc").result(30).partition == 2, "the count")
 
 
+@pytest.mark.parametrize("way", ["key", "crc32"])
 @pytest.mark.parametrize("after", [2, 3, 6])
-def test_a_running_spool_follows_a_topic_that_is_made_again(fake, tmp_path, after):
+def test_a_running_spool_follows_a_topic_that_is_made_again(fake, tmp_path, after, way):
     fake.leaders["t"] = [0] * 4
     with Producer(fake.target, spool=tmp_path, batch_size=300, **QUICK) as producer:
         producer.send("t", b"old", b"key")
         producer.wait_forwarded(60)
         fake.make_again("t", after)
         for first in range(30):
-            send_rounds(producer, 1, first)
+            send_rounds(producer, 1, first, way)
             producer.flush()
         producer.wait_forwarded(60)
-    check(fake, 30)
+    check(fake, 30, way)
+
+
+def leave_records_offline(fake, spool):
+    fake.down()
+    with Producer(fake.target, spool=spool, **QUICK) as producer:
+        send_rounds(producer, 5)
+    fake.up()
+
+
+@pytest.mark.parametrize("is_wiped", [False, True])
+def test_placing_that_was_cut_short_starts_again_for_a_new_topic(fake, tmp_path, is_wiped):
+    fake.leaders["t"] = [0] * 2
+    leave_records_offline(fake, tmp_path)
+    fake.script += [Code.NOT_ENOUGH_REPLICAS] * 10_000
+    with open_store(tmp_path) as store:
+        forward(store, fake.addresses, until=lambda forwarder: forwarder.troubles)
+        if is_wiped:
+            fake.wipe()
+        fake.make_again("t", 6)
+        fake.script.clear()
+        forward(store, fake.addresses)
+    check(fake, 5)
+
+
+def test_records_are_placed_again_on_a_full_disk(fake, tmp_path):
+    fake.leaders["t"] = [0] * 6
+    leave_records_offline(fake, root := tmp_path / "root")
+    spare, old = root / "spool" / "spare", set(map(str, root.glob("spool/positions/*")))
+    size = spare.stat().st_size
+
+    def no_new_blocks(_, operation, path):
+        has_room = path in old or (path.endswith("t-p") and spare.stat().st_size < size)
+        return errno.ENOSPC if operation == "write" and not has_room else None
+
+    with open_store(root, _fs=FaultyFileSystem(tmp_path, no_new_blocks)) as store:
+        forward(store, fake.addresses)
+    check(fake, 5)
+
+
+def test_a_selector_that_takes_turns_still_spreads_its_records(fake, tmp_path):
+    fake.leaders["t"] = [0] * 4
+    fake.down()
+    turns = itertools.count()
+    options = {"selector": lambda queues, *_: queues[next(turns) % len(queues)]}
+    with Producer(fake.target, spool=tmp_path, **options, **QUICK) as producer:
+        for value in numbered(200):
+            producer.send("t", value)
+        fake.up()
+        producer.wait_forwarded(60)
+    counts = [len(fake.values("t", partition)) for partition in range(4)]
+    assert sum(counts) == 200 and min(counts) > 10
 
 
 def test_batches_that_are_right_go_as_stored_even_after_a_wrong_guess(fake, tmp_path):

@@ -115,7 +115,10 @@ class Cluster:
         if now - self._ask_at > self._settings.retry_backoff.longest:
             self._fruitless = 0
         # Only a topic that is wanted may be created: a refresh must not revive a deleted one.
-        wanted, self._wanted, self._has_new_topic = list(self._wanted), {}, False
+        # The two kinds take turns, so that a topic that is always wanted starves no other.
+        wanted: list[str] = []
+        if now < self._refresh_all_at or not (self._request and self._request.is_wanted):
+            wanted, self._wanted, self._has_new_topic = list(self._wanted), {}, False
         if not wanted or not self.routes:
             self._refresh_all_at = now + self._settings.metadata_max_age
         topics = wanted or list(self.routes)

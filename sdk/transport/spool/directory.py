@@ -9,7 +9,7 @@ from typing import Any
 
 from attrs import evolve
 
-from storage_local import DamageError, Store, StoreError, Topic, open_store
+from storage_local import DamageError, DiskError, Store, StoreError, Topic, open_store
 from storage_local.forwarding import (
     CLUSTERS,
     POSITION_SIZE,
@@ -28,6 +28,8 @@ from .position import BLANK, Position, parse_position
 Slot = tuple[str, int]
 
 _LARGEST_JSON = 1 << 20
+_BLOCK = 4096
+_SPARE_BYTES = 256 << 10  # the positions for placing records in about 2,000 partitions
 
 
 @typed_errors
@@ -60,6 +62,7 @@ class SpoolDirectory:
         self._settings = os.path.join(store.path, SETTINGS)
         self._positions = self._shared_positions = os.path.join(store.path, POSITIONS)
         self.lock_path = os.path.join(self.path, "forwarder.lock")
+        self._spare = os.path.join(self.path, "spare")
         self._directories = [self.path, self._positions]
         if cluster_id is not None:
             name = fingerprint(cluster_id).hex()
@@ -76,6 +79,9 @@ class SpoolDirectory:
             self.fs.create(self.lock_path)
             if max_bytes is not None:
                 self.write_json(self._settings, {"max_bytes": max_bytes})
+                if (found := self.fs.size(self._spare) or 0) < _SPARE_BYTES:
+                    with suppress(OSError, DiskError):  # a full spool must still open
+                        self._extend(self._spare, found, _SPARE_BYTES)
 
     def max_bytes(self) -> int | None:
         """None for an ordinary store."""
@@ -103,16 +109,25 @@ class SpoolDirectory:
         self.reserve(self.slot(topic.name, log) for log in range(topic.num_partitions))
 
     @typed_errors
-    def reserve(self, slots: Iterable[Slot]) -> None:
-        """Make files reach as far as these slots."""
+    def reserve(self, slots: Iterable[Slot], may_use_spare: bool = False) -> None:
+        """Make files reach as far as these slots. On a full disk, the spare file can make room."""
         sizes = {path: (number + 1) * POSITION_SIZE for path, number in slots}
         if all((self.fs.size(path) or 0) >= size for path, size in sizes.items()):
             return
         with self.store._locked():
             for path, size in sizes.items():
                 if (found := self.fs.size(path) or 0) < size:
-                    self.fs.create(path)
-                    self.fs.write(path, found, [bytes(size - found)])
+                    try:
+                        self._extend(path, found, size)
+                    except (OSError, DiskError):
+                        if not (may_use_spare and (spare := self.fs.size(self._spare))):
+                            raise
+                        self.fs.truncate(self._spare, max(spare - size - 2 * _BLOCK, 0))
+                        self._extend(path, found, size)
+
+    def _extend(self, path: str, start: int, end: int) -> None:
+        self.fs.create(path)
+        self.fs.write(path, start, [bytes(end - start)])
 
     def position(self, topic: Topic, log: int) -> Position | None:
         """None if the file is damaged."""

@@ -4,6 +4,7 @@ The log's position names the stretch and the partition count, so after a kill th
 the same partitions. Each of those has a position of its own until the stretch is done.
 """
 
+import zlib
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -49,15 +50,16 @@ class Placing:
         """Hand the sender what it has not stored yet. `name` tells this stretch from any other."""
         directory, start = shared.directory, Position(fingerprint(name))
         slots = {partition: directory.placing_slot(topic, partition) for partition in self._parts}
-        directory.reserve([directory.placing_slot(topic, self.count - 1)])
-        positions = {each: directory.read(slot, start) or start for each, slot in slots.items()}
-        for partition, parts in self._parts.items():
-            progress = Progress(
-                shared, topic, slots[partition], positions[partition], is_for_a_log=False
-            )
+        directory.reserve([directory.placing_slot(topic, self.count - 1)], may_use_spare=True)
+        unsent = {}
+        for partition, parts in self._parts.items():  # all of it first, since any may raise
+            position = directory.read(slots[partition], start) or start
+            progress = Progress(shared, topic, slots[partition], position, is_for_a_log=False)
             progress.check_stamps(kafka_topic, has_partition=True)
+            unsent[partition] = progress, [_unsent(part, progress) for part in parts]
+        for partition, (progress, batches) in unsent.items():
             self.progresses.append(progress)
-            progress.send(partition, filter(None, (_unsent(part, progress) for part in parts)))
+            progress.send(partition, filter(None, batches))
         self._parts.clear()
 
     def _add(self, batch: Unsent) -> None:
@@ -66,7 +68,10 @@ class Placing:
         if batch.mark == hints.HINTED:
             for record in records:
                 self._follow_hint(record, by_partition)
-        elif batch.mark != hints.PINNED:
+        elif batch.mark == hints.BY_CRC32:
+            for record in records:
+                by_partition[zlib.crc32(record.key or b"") % self.count].append(record)
+        elif batch.mark == hints.BY_KEY:
             for record in records:
                 by_partition[self._partition_for(record.key)].append(record)
         elif self._stored_in < self.count:

@@ -77,16 +77,24 @@ class Progress:
         return bool(self._held)
 
     @property
+    def handed_over_to(self) -> int:
+        """The offset up to which records are settled, or are with the sender."""
+        return self._held[-1][0] if self._held else self.offset
+
+    @property
     def restoring_end(self) -> int:
         """The offset at which the batches that an earlier forwarder left in doubt end, or 0."""
         return self._restoring[-1][0] if self._restoring else 0
 
     def check_stamps(self, kafka_topic: bytes, has_partition: bool) -> None:
-        """Forget saved stamps that were for another cluster, or an earlier topic of this name."""
+        """Forget what was under way for another cluster, or an earlier topic of this name."""
         saved, self._kafka_topic = self.position, kafka_topic
         is_other_topic = len({saved.kafka_topic, kafka_topic, UNKNOWN}) == 3
-        if saved.cluster != self._shared.cluster or is_other_topic or not has_partition:
+        is_void = saved.cluster != self._shared.cluster or is_other_topic
+        if is_void or not has_partition:
             self._restoring.clear()
+        if is_void and saved.placing_count:
+            self.move_to(self.offset, placing_end=0, placing_count=0)
 
     def send(self, partition: int, batches: Iterable[Sendable]) -> None:
         sender = self._shared.sender

@@ -21,7 +21,7 @@ from ..kafka.cluster import Route
 from ..kafka.failure import Failure
 from ..kafka.partition import SEQUENCES
 from ..kafka.settings import REMEMBERED_BATCHES
-from .generations import Generation, generations, set_count
+from .generations import NO_COUNT, Generation, generations, set_count
 from .placing import Placing
 from .position import UNKNOWN, Position
 from .progress import Progress, Shared
@@ -75,11 +75,9 @@ class TopicForwarder:
         shared, name = self._shared, self.topic.name
         self._is_asking = False
         if isinstance(route, Failure):
-            if self._route is None or self._asked:
+            if self._route is None or any(log.is_behind for log in self._logs):
                 shared.troubles[self] = route
                 self._ask()
-            elif self.is_busy:  # the sender asks again
-                shared.troubles[self] = route
             return
         shared.troubles.pop(self, None)
         shared.ready[name] = None
@@ -87,7 +85,7 @@ class TopicForwarder:
         if self._asked and route.confirmed_at >= self._asked[0]:
             self._confirmed_ends, self._asked = self._asked[1], None
         count = len(route.leaders)
-        if self._is_spool and self._route and self._newest_count() not in (None, count):
+        if self._is_spool and self._route and self._newest_count() not in (NO_COUNT, count):
             with suppress(StoreError):  # it only spares later records being placed again
                 set_count(shared.directory, name, count, is_guess=False)
 
@@ -107,9 +105,9 @@ class TopicForwarder:
         """Hand the sender what it can take. Returns when to call again at the latest."""
         self.needs_room = False
         if self._route is None:
-            if self.is_stale and not self._is_asking:
+            if not self._is_asking:
                 self._load_logs()
-                if any(log.source.has_grown() for log in self._logs):
+                if any(log.is_behind or log.source.has_grown() for log in self._logs):
                     self._ask()
             return math.inf
         if not self._end_placing(now):
@@ -265,9 +263,12 @@ class TopicForwarder:
             return False
         with self._noting_errors(log, now, rewind=False):
             if placing.homeless:
-                why = f"Kafka's topic {self.topic.name!r} has only {placing.count} partition(s)"
+                why = (
+                    f"Kafka's topic {self.topic.name!r} has {placing.count} partition(s), and the "
+                    "partition or selector of some records names none of them"
+                )
                 batch = from_records(log.progress, placing.homeless, 0)
-                log.progress.set_aside(log.partition, batch, HINTED, f"{why}, and none for these")
+                log.progress.set_aside(log.partition, batch, HINTED, why)
             log.retry_at = 0.0
             self._shared.troubles.pop(log, None)
             self._drop_placing()
@@ -301,14 +302,14 @@ class TopicForwarder:
         except StoreError as error:
             self._shared.troubles[log] = Failure(str(error), error.retriable, cause=error)
             log.retry_at = now + _TRY_AGAIN_AFTER
-            if rewind and not log.progress.is_busy:
-                log.source.seek(log.progress.offset)
+            if rewind:  # the source may have read batches that never reached the sender
+                log.source.seek(log.progress.handed_over_to)
 
     def _next_retry(self) -> float:
         return min((log.retry_at for log in self._logs if log.retry_at), default=math.inf)
 
-    def _newest_count(self) -> int | None:
-        return self._logs[-1].generation.partitions if self._logs else None
+    def _newest_count(self) -> int:
+        return self._logs[-1].generation.partitions if self._logs else NO_COUNT
 
     def _kafka_topic(self) -> bytes:
         return self._route.id[: len(UNKNOWN)] if self._route and self._route.id else UNKNOWN

@@ -99,6 +99,8 @@ class SpoolTransport(Transport):
         self._routes: dict[str, Routed] = {}
         #: The topics that a send waits for, and when they get a guess.
         self._awaited: dict[str, float] = {}
+        #: The cluster's answers that have yet to be acted on.
+        self._counts: dict[str, int] = {}
         #: The first logs of generations whose count nobody has given.
         self._countless: set[tuple[str, int]] = set()
         self._is_cluster_away = False
@@ -137,7 +139,9 @@ class SpoolTransport(Transport):
             self._review_at = now + _REVIEW_EVERY
             self._follow_other_processes()
         due = min(self._take_counts(now), self._review_at)
-        longest = 0 if self._events else min(due - now, math.inf if timeout is None else timeout)
+        longest = (
+            0 if self._events else min(max(due - now, 0), math.inf if timeout is None else timeout)
+        )
         events: list[Event] = []
         for event in self._local.poll(longest):
             events += self._as_spooled(event) if isinstance(event, Delivered) else [event]
@@ -220,7 +224,7 @@ class SpoolTransport(Transport):
         events: list[Event] = []
         for batch in event.batches:
             is_countless = (batch.topic, batch.lane.log) in self._countless
-            is_open = batch.mark == hints.HINTED or (is_countless and batch.mark == hints.BY_KEY)
+            is_open = batch.mark == hints.HINTED or (is_countless and batch.mark != hints.PINNED)
             events.append(Delivered([batch], _UnplacedAck(None) if is_open else Ack(None)))
         return events
 
@@ -229,15 +233,20 @@ class SpoolTransport(Transport):
         for topic, answer in self._lookup.answers():
             if isinstance(answer, int):
                 self._is_cluster_away = False
-                self._open_topic(topic, answer)
+                self._counts[topic] = answer
             elif _is_lasting(answer):
                 self._is_cluster_away = answer.code is None
                 if topic in self._awaited:
                     self._open_topic(topic, None)
-        for topic in [topic for topic, due in self._awaited.items() if due <= now]:
-            self._is_cluster_away = True
-            self._open_topic(topic, None)
-        return min(self._awaited.values(), default=math.inf)
+        for topic, due in list(self._awaited.items()):
+            if topic in self._counts:
+                self._open_topic(topic, self._counts.pop(topic))
+            elif due <= now:
+                self._is_cluster_away = True
+                self._open_topic(topic, None)
+        if self._counts:  # one at a time: each costs syncs, and records are waiting for the disk
+            self._open_topic(*self._counts.popitem())
+        return now if self._counts else min(self._awaited.values(), default=math.inf)
 
     def _open_topic(self, name: str, count: int | None) -> None:
         """`count` is the cluster's, if it has answered."""
