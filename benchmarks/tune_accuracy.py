@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from functools import partial
 from itertools import cycle, takewhile
 
-from attrs import asdict
+from attrs import asdict, astuple
 
 from sdk import Delivery, Producer
 from sdk.tuning.machine import measure_machine
@@ -72,7 +72,7 @@ def main() -> None:
                 [
                     f"{traffic.rate:,.0f}"
                     + (f", bursts of {traffic.burst}" if traffic.burst else ""),
-                    ", ".join(map(str, asdict(forecast.setting).values())),
+                    ", ".join(map(str, astuple(forecast.setting)[:3])),
                     *compared(forecast.bytes_per_batch, size, 0),
                     *compared(forecast.median_ms, latency, 2),
                 ]

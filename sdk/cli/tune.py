@@ -10,6 +10,7 @@ import click
 
 from storage_local.records.builder import encode_headers, lone_batch_size
 
+from ..config.compression import checked_level
 from ..config.producer import Config
 from ..tuning.machine import measure_machine
 from ..tuning.simulation import Forecast, Traffic
@@ -74,6 +75,13 @@ class _Amount(click.FloatRange):
     type=click.Choice(["none", "gzip", "lz4", "snappy", "zstd"]),
     help="Try only this codec. May be repeated. The default is all that are installed.",
 )
+@click.option(
+    "--compression-level",
+    "level",
+    type=int,
+    metavar="N",
+    help="The level of the one codec that --compression-type names.",
+)
 @click.option("--all", "show_all", is_flag=True, help="List every setting that was tried.")
 @click.option(
     "--plot",
@@ -88,6 +96,7 @@ def tune(
     burst: int | None,
     limit_ms: float,
     codecs: tuple[str, ...],
+    level: int | None,
     show_all: bool,
     plot: str | None,
 ) -> None:
@@ -98,11 +107,15 @@ def tune(
     """
     if plot is not None:
         _check_plot(plot)
+    if level is not None:
+        if len(set(codecs)) != 1:
+            raise click.UsageError("--compression-level needs exactly one --compression-type")
+        level = checked_level(codecs[0], level)
     lines = _read_sample(file)
     warn_of_spread_json(file, lines[0])
     traffic = Traffic(rate, burst)
     tried = list(dict.fromkeys(codecs)) or installed_codecs()
-    forecasts = sweep(lines, traffic, tried, measure_machine(lines, tried))
+    forecasts = sweep(lines, traffic, tried, measure_machine(lines, tried, level), level)
     chosen = recommend(forecasts, limit_ms)
 
     pattern = "steady" if burst is None else f"in bursts of {burst:,}"

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from attrs import asdict
+from attrs import asdict, astuple
 
 from ..tuning.simulation import Forecast
 from ..tuning.sweep import DEFAULT, WORTHWHILE_SAVING, is_overloaded, keeps_up, meets
@@ -58,7 +58,8 @@ def advice(chosen: Forecast, default: Forecast | None, limit_ms: float) -> str:
         sentences.append(
             f"Against the defaults: {written:.0%} of the bytes, {batches:.0%} of the batches."
         )
-    options = ", ".join(f"{name}={value!r}" for name, value in asdict(chosen.setting).items())
+    given = asdict(chosen.setting, filter=lambda _, value: value is not None)
+    options = ", ".join(f"{name}={value!r}" for name, value in given.items())
     return "\n".join(sentences) + "\n\n    " + options.replace("'", '"')
 
 
@@ -81,7 +82,7 @@ def _why_batches_leave(forecast: Forecast) -> str:
 
 def _cells(forecast: Forecast) -> tuple[str, ...]:
     return (
-        *map(str, asdict(forecast.setting).values()),
+        *map(str, astuple(forecast.setting)[:3]),
         _rounded(forecast.median_ms),
         _rounded(forecast.worst_ms),
         _rounded(forecast.records_per_batch),

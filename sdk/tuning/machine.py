@@ -39,7 +39,9 @@ class Machine:
         return per_call + per_byte * raw_size + self.per_byte_written * written_size
 
 
-def measure_machine(lines: Sequence[bytes], codecs: Sequence[str]) -> Machine:
+def measure_machine(
+    lines: Sequence[bytes], codecs: Sequence[str], level: int | None = None
+) -> Machine:
     """Time a real producer on a scratch store, and the codecs on the sample."""
     typical = bytes(min(sum(map(len, lines)) // len(lines), _LARGE))
     with (
@@ -52,7 +54,7 @@ def measure_machine(lines: Sequence[bytes], codecs: Sequence[str]) -> Machine:
         send = _least_time(partial(producer.send, "probe", typical), sends)
         with Producer(directory, linger_ms=1000, batch_size=_ROOM_FOR_ONE) as filling:
             full = [_when_full(filling) for _ in range(31)]
-    compression = {name: _time_codec(name, lines) for name in codecs if name != "none"}
+    compression = {name: _time_codec(name, level, lines) for name in codecs if name != "none"}
     per_byte = max(min(large) - min(small), 0) / _LARGE  # a difference of medians is mostly noise
     turn = max(statistics.median(small), 0)
     return Machine(send, turn, per_byte, compression, max(turn - statistics.median(full), 0))
@@ -76,9 +78,9 @@ def _when_full(producer: Producer) -> float:
     return arrivals.get() - sent
 
 
-def _time_codec(name: str, lines: Sequence[bytes]) -> tuple[float, float]:
+def _time_codec(name: str, level: int | None, lines: Sequence[bytes]) -> tuple[float, float]:
     data = b"\n".join(lines[:4000])[:_LARGE]
-    compress = get_codec(name).compress
+    compress = get_codec(name, level).compress
     per_call = _least_time(partial(compress, data[:100]), 10)
     return per_call, max(_least_time(partial(compress, data), 1) - per_call, 0) / (len(data) + 1)
 

@@ -48,6 +48,7 @@ class Setting:
     linger_ms: int
     batch_size: int
     compression_type: str
+    compression_level: int | None = None
 
 
 @frozen

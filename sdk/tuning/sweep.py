@@ -33,10 +33,16 @@ def batch_sizes_for(lines: Sequence[bytes]) -> list[int]:
 
 
 def sweep(
-    lines: Sequence[bytes], traffic: Traffic, codecs: Sequence[str], machine: Machine
+    lines: Sequence[bytes],
+    traffic: Traffic,
+    codecs: Sequence[str],
+    machine: Machine,
+    level: int | None = None,
 ) -> list[Forecast]:
     return [
-        forecast for codec in codecs for forecast in _sweep_codec(lines, traffic, codec, machine)
+        forecast
+        for codec in codecs
+        for forecast in _sweep_codec(lines, traffic, codec, level, machine)
     ]
 
 
@@ -68,14 +74,14 @@ def recommend(forecasts: Sequence[Forecast], limit_ms: float) -> Forecast | None
 
 
 def _sweep_codec(
-    lines: Sequence[bytes], traffic: Traffic, codec: str, machine: Machine
+    lines: Sequence[bytes], traffic: Traffic, codec: str, level: int | None, machine: Machine
 ) -> Iterator[Forecast]:
     """Leave out what can change nothing, such as more room for batches that never fill."""
     always_full: dict[int, Forecast] = {}
     sizes = batch_sizes_for(lines)
     for linger_ms in LINGERS_MS:
         for size in sizes:
-            setting = Setting(linger_ms, size, codec)
+            setting = Setting(linger_ms, size, codec, level)
             if size in always_full:
                 if setting == DEFAULT:
                     yield evolve(always_full[size], setting=setting)

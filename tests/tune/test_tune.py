@@ -141,6 +141,16 @@ def test_the_command_prints_a_setting_that_can_be_pasted_and_draws(log, tmp_path
     assert "<svg" in (tmp_path / "plot.svg").read_text()
 
 
+def test_a_level_changes_the_forecast_and_is_in_the_advice(log):
+    fast, high = (
+        simulate(LINES, Traffic(1000), Setting(80, 16_384, "lz4", level), INSTANT)
+        for level in (None, 9)
+    )
+    assert high.bytes_per_batch < fast.bytes_per_batch
+    output, _ = forebay("tune", log, *QUICK, "--compression-level", 4)
+    assert b'compression_type="lz4", compression_level=4' in output
+
+
 def test_the_command_says_when_no_setting_meets_the_limit(log):
     output, errors = forebay("tune", log, *QUICK, "--max-latency-ms", 0.0001, status=1)
     assert "no setting meets 0.0001 ms; the quickest needs" in errors
@@ -152,11 +162,13 @@ def test_the_command_says_when_no_setting_meets_the_limit(log):
     [
         (b"\n\n", QUICK, 1, "no lines"),
         (b"a\n" + b"x" * (1 << 20), QUICK, 1, "app.log:2: the line is too long"),
+        (b"a", ("--rate", 1, "--compression-level", 3), 2, "exactly one --compression-type"),
+        (b"a", (*QUICK, "--compression-level", 13), 1, "from 0 to 12 for lz4"),
         (b"a", ("--rate", "nan"), 2, "not a number"),
         (b"a", (*QUICK, "--plot", "plot.txt"), 2, ".png"),
         (b"a", (*QUICK, "--plot", "nowhere/plot.png"), 2, "no directory nowhere"),
     ],
-    ids=["empty", "long line", "nan", "plot", "plot's directory"],
+    ids=["empty", "long line", "level alone", "level", "nan", "plot", "plot's directory"],
 )
 def test_bad_input_is_named(log, content, flags, status, said):
     log.write_bytes(content)
