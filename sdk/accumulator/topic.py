@@ -138,7 +138,7 @@ class Topic:
         return None if lane is None else lane.open
 
     def sticky_batch_closed(self, size: int) -> None:
-        """Move on after a batch's worth of bytes, but only between batches, so none is cut short."""
+        """Move on after a batch's worth of bytes, but only between batches: none is cut short."""
         self._sticky_bytes += size
         if self._sticky_bytes >= self._sticky_sizer.size:
             self.sticky = None

@@ -12,7 +12,7 @@ _Command = TypeVar("_Command", bound=Callable[..., Any])
 # A flag is its option's name with `-` for `_`. Each has a placeholder, or None for a switch.
 _FLAGS = {
     "linger_ms": ("MS", "How long a batch waits for more records."),
-    "batch_size": ("BYTES", "The size at which a batch is full."),
+    "batch_size": ("BYTES", "The size at which a batch is full. By default it is fitted."),
     "compression_type": ("CODEC", "none, gzip, lz4, snappy or zstd."),
     "max_request_size": ("BYTES", "The largest record, before compression."),
     "acks": ("0|1|all", "Which of Kafka's replicas must have a record."),

@@ -15,9 +15,10 @@ from storage_local.records.decoder import decode_batch
 
 
 class Rig:
-    def __init__(self, partitions=1, window=5, buffers=None, **options):
+    def __init__(self, partitions=1, window=5, buffers=None, grows=False, **options):
         config = build_config(options)
-        self.accumulator = Accumulator(config, Limits(in_flight_per_queue=window), buffers, seed=1)
+        limits = Limits(in_flight_per_queue=window, gains_from_large_batches=grows)
+        self.accumulator = Accumulator(config, limits, buffers, seed=1)
         self.dispatcher = Dispatcher(self.accumulator, config)
         self.parking = Parking(self.accumulator)
         routes = RouteTable(self.dispatcher.backoff)
