@@ -4,6 +4,7 @@ from .accumulator.budget cimport Budget
 from .runtime.mutex cimport Mutex
 
 cdef long long _CALLBACK_COST
+cdef object _new, _set_topic, _set_partition, _set_offset, _set_timestamp
 
 
 @cython.final
@@ -40,7 +41,10 @@ cdef class Completion:
     cpdef mark_seen(self, error)
     cpdef add_wake(self, wake)
     cpdef remove_wake(self, wake)
-    cpdef add_call(self, call)
+    cpdef add_call(self, callback, argument)
     cpdef charge_callbacks(self, long long record_size)
     cpdef hand_over(self, Completion heir)
     cdef _announce(self)
+
+
+cdef _new_receipt(topic, partition, offset, timestamp_ms)

@@ -9,12 +9,17 @@ from .accumulator.budget import Budget
 from .errors import DeliveryError, UndeliveredError
 from .receipt import Ack, Receipt
 from .routing.queue import Queue
-from .runtime.callbacks import Call, CallbackThread
+from .runtime.callbacks import CallbackThread, Calls
 from .runtime.mutex import Mutex
 from .runtime.waiting import Wait, Wake, until
 
 # What a pending callback holds of `buffer_memory`: about the size of a delivery and a closure.
 _CALLBACK_COST = 384
+
+_new = object.__new__
+_set_topic, _set_partition, _set_offset, _set_timestamp = [
+    vars(Receipt)[name].__set__ for name in ("topic", "partition", "offset", "timestamp_ms")
+]
 
 
 class Reporter:
@@ -72,7 +77,7 @@ class Completion:
         self._unseen: dict[str, int] | None = None
         self._counted_in: dict[str, int] | None = None
         self._wakes: list[Wake] | None = None
-        self._calls: list[Call] | None = None
+        self._calls: Calls | None = None
         self._call_cost = _CALLBACK_COST
         self._depth = reporter.depth
 
@@ -118,7 +123,7 @@ class Completion:
         assert self._ack is not None and self._queue is not None
         index += self._first_index
         if isinstance(self._ack, int):
-            return Receipt(self.topic, self._queue.id, self._ack + index, timestamp_ms)
+            return _new_receipt(self.topic, self._queue.id, self._ack + index, timestamp_ms)
         return self._ack.receipt(self.topic, self._queue, index, timestamp_ms)
 
     def mark_seen(self, error: DeliveryError) -> None:
@@ -137,19 +142,22 @@ class Completion:
         if self._wakes is not None:
             self._wakes.remove(wake)
 
-    def add_call(self, call: Call) -> None:
+    def add_call(self, callback: object, argument: object) -> None:
         if self._calls is None:
             self.reporter.callbacks.start()
             self._calls = []
-        self._calls.append(call)
+        self._calls += callback, argument
         self.reporter.budget.spend_on_callbacks(_CALLBACK_COST)
 
-    def remove_call(self, call: Call) -> int:
+    def remove_call(self, callback: object, argument: object) -> int:
         """Return how many times it had been added."""
         if self._calls is None:
             return 0
-        kept = [other for other in self._calls if other[1] is not call[1] or other[0] != call[0]]
-        removed = len(self._calls) - len(kept)
+        kept: Calls = []
+        for pair in zip(self._calls[::2], self._calls[1::2], strict=True):
+            if pair[1] is not argument or pair[0] != callback:
+                kept += pair
+        removed = (len(self._calls) - len(kept)) // 2
         self._calls = kept
         self.reporter.budget.refund_from_callbacks(removed * _CALLBACK_COST)
         return removed
@@ -158,7 +166,7 @@ class Completion:
         """Just before the outcome, charge each callback for a record: it may keep its own alive."""
         if self._calls is not None:
             self._call_cost += record_size
-            self.reporter.budget.spend_on_callbacks(record_size * len(self._calls))
+            self.reporter.budget.spend_on_callbacks(record_size * (len(self._calls) // 2))
 
     def hand_over(self, heir: "Completion") -> None:
         """Whoever waits for this one now waits for `heir`."""
@@ -185,7 +193,7 @@ class Completion:
                 self.count_unseen()
             else:
                 self.reporter.uncounted.add(self)
-                self._calls.append((Completion._count_after_callbacks, self))
+                self._calls += Completion._count_after_callbacks, self
                 self.reporter.budget.spend_on_callbacks(self._call_cost)  # each call is refunded
         self.done = True
         if self._calls is not None:
@@ -195,3 +203,13 @@ class Completion:
             wakes, self._wakes = self._wakes, None
             for wake in wakes:
                 wake()
+
+
+def _new_receipt(topic: str, partition: int, offset: int, timestamp_ms: int) -> Receipt:
+    """Compiled, this takes a fraction of the time of a frozen class's `__init__`."""
+    receipt = _new(Receipt)
+    _set_topic(receipt, topic)
+    _set_partition(receipt, partition)
+    _set_offset(receipt, offset)
+    _set_timestamp(receipt, timestamp_ms)
+    return receipt

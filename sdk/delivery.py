@@ -41,8 +41,8 @@ class Delivery:
 
         WaitTimeoutError, after `timeout` seconds, ends only the wait.
         """
-        error = self.exception(timeout)
-        if error is not None:
+        is_stored = self._completion.done and self._completion.error_of(self._index) is None
+        if not is_stored and (error := self.exception(timeout)) is not None:
             # A copy, because the whole batch shares the error and raising adds a traceback to it.
             raise copy(error) from error.__cause__
         return self._completion.receipt(self._index, self._timestamp_ms)
@@ -82,7 +82,7 @@ class Delivery:
             reporter.lock.acquire()
             try:
                 if not self._completion.done:
-                    self._completion.add_call((fn, self))
+                    self._completion.add_call(fn, self)
                     return
             finally:
                 reporter.lock.release()
@@ -97,7 +97,7 @@ class Delivery:
         if self._completion.reporter.inherited:
             return 0
         with self._completion.reporter.lock:
-            return self._completion.remove_call((fn, self))
+            return self._completion.remove_call(fn, self)
 
     def cancel(self) -> bool:
         """Return False: a record that was accepted cannot be called back."""

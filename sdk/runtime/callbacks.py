@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextvars import ContextVar
 from queue import SimpleQueue
 from typing import Any
@@ -12,7 +12,8 @@ from attrs import define
 from .mutex import Mutex
 from .waiting import Flag
 
-Call = tuple[Callable[[Any], object], Any]
+#: Each callback, and then its argument. A pair for each would keep the garbage collector busy.
+Calls = list[Any]
 
 _log = logging.getLogger("forebay")
 
@@ -32,7 +33,7 @@ class CallbackGroup:
     finished: bool = False
 
 
-_Queued = tuple[CallbackGroup, Sequence[Call]]
+_Queued = tuple[CallbackGroup, Calls]
 
 # Not a thread's own variable: a callback sends through an AsyncProducer by handing a task to the
 # event loop, and that task inherits the context.
@@ -72,7 +73,7 @@ class CallbackThread:
             threading.Thread(target=self._run, name="forebay-callbacks", daemon=True).start()
             self._started = True
 
-    def put(self, calls: Sequence[Call], cost: int, depth: int) -> None:
+    def put(self, calls: Calls, cost: int, depth: int) -> None:
         self.pending += 1
         self.total += 1
         self._queue.put((CallbackGroup(self, cost, depth), calls))
@@ -113,13 +114,13 @@ class CallbackThread:
                 if not self.pending:
                     self.on_idle()
 
-    def _run_group(self, group: CallbackGroup, calls: Sequence[Call]) -> None:
-        for first in range(0, len(calls), _CALLS_PER_REFUND):
-            some = calls[first : first + _CALLS_PER_REFUND]
-            for callback, argument in some:
+    def _run_group(self, group: CallbackGroup, calls: Calls) -> None:
+        for first in range(0, len(calls), 2 * _CALLS_PER_REFUND):
+            some = calls[first : first + 2 * _CALLS_PER_REFUND]
+            for callback, argument in zip(some[::2], some[1::2], strict=True):
                 try:
                     callback(argument)
                 except BaseException:  # not even sys.exit() may silence the other callbacks
                     _log.exception("a delivery's callback raised")
             with self._lock:
-                self._refund(group.cost * len(some))
+                self._refund(group.cost * len(some) // 2)

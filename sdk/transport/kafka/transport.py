@@ -174,7 +174,8 @@ class _Submitted:
         ack = Ack(offset) if appended_ms is None else _AppendTimeAck(offset, appended_ms)
         if part.encoded is batch:
             self._on_the_wire.clear()  # or it and its part would wait for the garbage collector
-            self._events.append(Delivered([batch], ack))
+            plain = offset if appended_ms is None else None  # its receipts are the cheapest
+            self._events.append(Delivered([batch], ack if plain is None else plain))
         else:
             self._on_the_wire.discard(part)
             batch.on_the_wire = bool(self._on_the_wire)
