@@ -1,5 +1,6 @@
 import itertools
 import os
+import socket
 import subprocess
 import sys
 import time
@@ -14,6 +15,7 @@ from sdk.errors import (
     Outcome,
     UndeliveredError,
 )
+from tests.support import kafka_fake
 from tests.support.kafka import wait_until
 from tests.support.kafka_fake import QUICK, FakeKafka, numbered
 
@@ -207,3 +209,24 @@ def test_with_acks_0_a_new_leader_is_noticed_when_the_old_one_hangs_up():
             return b"after" in fake.values("t")
 
         wait_until(has_arrived, "a record at the new leader")
+
+
+def test_a_request_that_a_slow_link_is_still_carrying_does_not_time_out(monkeypatch):
+    def read_slowly(stream):
+        size = int.from_bytes(stream.read(4))
+        pieces = [min(size - start, 8192) for start in range(0, size, 8192)]
+        return b"".join(time.sleep(0.02 * (size > 8192)) or stream.read(n) for n in pieces)
+
+    class SmallBuffers(socket.socket):
+        def __init__(self, *arguments, **keywords):
+            super().__init__(*arguments, **keywords)
+            for option in (socket.SO_SNDBUF, socket.SO_RCVBUF):
+                self.setsockopt(socket.SOL_SOCKET, option, 16_384)
+
+    monkeypatch.setattr(socket, "socket", SmallBuffers)
+    monkeypatch.setattr(kafka_fake, "read_frame", read_slowly)
+    with (
+        FakeKafka() as slow,
+        Producer(slow.target, request_timeout_ms=1000, retries=0) as producer,
+    ):
+        assert producer.send("t", bytes(800_000)).result(60).offset == 0

@@ -161,7 +161,8 @@ class Connection:
             self._open(now)
         assert self._channel
         self._write_unsent(now)
-        self._channel.flush()
+        if self._channel.flush() and self.is_open:
+            self._active_at = now  # on a slow link, a large request may outlast the timeout
         if self._unacknowledged and self._channel.drained:
             sent, self._unacknowledged = self._unacknowledged, []
             self._note_answer(now)

@@ -57,6 +57,7 @@ class Channel:
         self._plain: list[Bytes] = []  # waits for the cipher
         self._outgoing: deque[Bytes] = deque()
         self._incoming = bytearray()
+        self._is_held_back = False
 
     @property
     def drained(self) -> bool:
@@ -67,10 +68,14 @@ class Channel:
         """Queue bytes, length prefix included. They are not copied, so leave them unchanged."""
         (self._plain if self._cipher else self._outgoing).extend(pieces)
 
-    def flush(self) -> None:
-        """Go on connecting, and send what the socket will take. Call it before every wait."""
+    def flush(self) -> bool:
+        """Go on connecting, and send what the socket will take. Call it before every wait.
+
+        Returns whether a full socket has made room, which shows that the peer is reading.
+        """
         if not self.connected and not self._connect():
-            return
+            return False
+        has_made_room = self._is_held_back and self._ready.writable
         if self._cipher:
             self._encrypt(self._cipher)
         try:
@@ -83,6 +88,8 @@ class Channel:
                 raise _dropped(error) from error
             # A TLS alert may wait to be read, and say why. The socket's end wakes the poller.
             self._ready.writable = False
+        self._is_held_back = bool(self._outgoing)
+        return has_made_room
 
     def read(self) -> Iterator[bytearray]:
         """The frames that have arrived, without their prefixes. Exhaust it after every wait."""
