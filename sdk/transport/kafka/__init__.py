@@ -7,6 +7,5 @@ errand, cluster   routes and producer ids, which any broker can tell
 batches           a batch as the sender holds it, and new batches from old ones
 partition         one partition's sequences, retries and splitting
 sender            batches to Produce requests, for either owner: a producer or a spool
-placement         the partition of a record that was placed by another count
 transport         the sender as a producer's target
 """

@@ -7,6 +7,7 @@ refusals     the records that Kafka will never take
 position     how far a log has been forwarded, and the stamps of the batches in doubt
 source       a log's synced, committed batches
 progress     one position, kept up to date with the sender's answers
+log          a source with its progress
 placing      records that were placed by another count, on their way to the right partitions
 topic        one topic's logs, in the order that keeps each key's records in order
 forwarder    every topic, as the owner of a Kafka sender

@@ -94,7 +94,7 @@ class Progress:
         if is_void or not has_partition:
             self._restoring.clear()
         if is_void and saved.placing_count:
-            self.move_to(self.offset, placing_end=0, placing_count=0)
+            self.set_placing()
 
     def send(self, partition: int, batches: Iterable[Sendable]) -> None:
         sender = self._shared.sender
@@ -104,13 +104,17 @@ class Progress:
             self._shared.room -= batch.encoded.size
             sender.add(self._topic, partition, self._restore(batch, self._partition))
 
-    def move_to(self, offset: int, **changes: int) -> None:
+    def move_to(self, offset: int) -> None:
         """With no batch in the sender: note that there is nothing to send before this offset."""
         while self._restoring and self._restoring[0][0] <= offset:
             self._restoring.popleft()
-        if offset != self.offset or changes:
-            self.offset, self.position = offset, evolve(self.position, **changes)  # type: ignore[arg-type]
-            self._shared.unsaved[self] = None
+        self.offset = offset
+        self._shared.unsaved[self] = None
+
+    def set_placing(self, end: int = 0, count: int = 0) -> None:
+        """Note that the records up to `end` are being placed among `count`, or that none are."""
+        self.position = evolve(self.position, placing_end=end, placing_count=count)
+        self._shared.unsaved[self] = None
 
     def take_back(self, keep: int) -> int | None:
         """Free the batches behind the first `keep`. Returns the offset to read again from."""

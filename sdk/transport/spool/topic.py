@@ -8,44 +8,22 @@ and an older generation always goes first.
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from itertools import chain, islice
-
-from attrs import define, evolve
+from itertools import chain
 
 from storage_local import StoreError, Topic
-from storage_local.forwarding import fingerprint
-from storage_local.records.header import MARK_MASK
 
 from ...routing.hints import HINTED
 from ..kafka.cluster import Route
 from ..kafka.failure import Failure
-from ..kafka.partition import SEQUENCES
 from ..kafka.settings import REMEMBERED_BATCHES
-from .generations import NO_COUNT, Generation, generations, set_count
+from .generations import NO_COUNT, generations, set_count
+from .log import Log, open_log
 from .placing import Placing
-from .position import UNKNOWN, Position
+from .position import UNKNOWN
 from .progress import Progress, Shared
-from .source import Source, Unsent, from_records
+from .source import Unsent, from_records
 
 _TRY_AGAIN_AFTER = 0.5
-
-
-@define(eq=False)
-class _Log:
-    number: int
-    generation: Generation
-    source: Source
-    progress: Progress
-    #: After an error from the store, it waits until then.
-    retry_at: float = 0.0
-
-    @property
-    def partition(self) -> int:
-        return self.number - self.generation.first_log
-
-    @property
-    def is_behind(self) -> bool:
-        return self.progress.offset < self.source.end or bool(self.retry_at)
 
 
 class TopicForwarder:
@@ -58,10 +36,10 @@ class TopicForwarder:
         self._shared = shared
         self._is_spool = is_spool
         self._keep_partitions = keep_partitions
-        self._logs: list[_Log] = []
+        self._logs: list[Log] = []
         self._route: Route | None = None
         self._is_asking = False
-        self._placing: tuple[_Log, Placing] | None = None
+        self._placing: tuple[Log, Placing] | None = None
         #: When we asked for Kafka's count and the logs' ends then; those ends once it has answered.
         self._asked: tuple[float, list[int]] | None = None
         self._confirmed_ends: list[int] = []
@@ -94,7 +72,7 @@ class TopicForwarder:
         self._drop_placing()
         for log in self._logs:
             log.progress.forget()
-            log.progress.move_to(log.progress.offset, placing_end=0, placing_count=0)
+            log.progress.set_placing()
             log.source.seek(log.progress.offset)
 
     def close(self) -> None:
@@ -144,7 +122,7 @@ class TopicForwarder:
                 if number < len(self._logs):
                     self._logs[number].generation = generation
                 elif number < topic.num_partitions:
-                    self._logs.append(_open_log(self._shared, topic, number, generation))
+                    self._logs.append(open_log(self._shared, topic, number, generation))
 
     def _start_work(self, now: float) -> bool:
         """Returns whether that has moved a position, so that there may be more to start."""
@@ -169,17 +147,17 @@ class TopicForwarder:
             return True
         return False
 
-    def _must_place(self, log: _Log) -> bool:
+    def _must_place(self, log: Log) -> bool:
         assert self._route
         if log.source.is_at_hints or log.progress.position.placing_count:
             return True
         return not self._keep_partitions and len(log.generation.logs) != len(self._route.leaders)
 
-    def _check_stamps(self, log: _Log) -> None:
+    def _check_stamps(self, log: Log) -> None:
         assert self._route
         log.progress.check_stamps(self._kafka_topic(), log.partition < len(self._route.leaders))
 
-    def _send_as_stored(self, logs: list[_Log], now: float) -> bool:
+    def _send_as_stored(self, logs: list[Log], now: float) -> bool:
         has_moved = False
         for log in logs:
             before = log.source.offset, log.source.is_at_hints
@@ -190,7 +168,7 @@ class TopicForwarder:
             has_moved |= is_idle and before != (log.source.offset, log.source.is_at_hints)
         return has_moved
 
-    def _feed(self, log: _Log) -> None:
+    def _feed(self, log: Log) -> None:
         shared, source, progress = self._shared, log.source, log.progress
         if self._is_stuck(log):
             # So that a dead broker's partitions leave the room to the others.
@@ -213,7 +191,7 @@ class TopicForwarder:
                 batches = [each for each in batches if each.start < restoring_end]
             progress.send(log.partition, filter(None, (b.sendable(progress) for b in batches)))
 
-    def _is_stuck(self, log: _Log) -> bool:
+    def _is_stuck(self, log: Log) -> bool:
         assert self._route
         leaders, name, troubles = self._route.leaders, self.topic.name, self._shared.troubles
         if log.partition < len(leaders) and leaders[log.partition] is not None:
@@ -227,7 +205,7 @@ class TopicForwarder:
         self._ask()
         return True
 
-    def _start_placing(self, log: _Log, now: float) -> bool:
+    def _start_placing(self, log: Log, now: float) -> bool:
         assert self._route
         position, source, count = log.progress.position, log.source, len(self._route.leaders)
         # A producer may have heard of new partitions before we have.
@@ -250,7 +228,7 @@ class TopicForwarder:
             return False
         name = f"{self.topic.id} {log.number} {start} {end} {count} {self._route.id.hex()}"
         placing.send(self._shared, self.topic.name, self._kafka_topic(), name)
-        log.progress.move_to(start, placing_end=end, placing_count=count)
+        log.progress.set_placing(end, count)
         self._placing = log, placing
         return self._end_placing(now)
 
@@ -272,7 +250,8 @@ class TopicForwarder:
             log.retry_at = 0.0
             self._shared.troubles.pop(log, None)
             self._drop_placing()
-            log.progress.move_to(log.source.offset, placing_end=0, placing_count=0)
+            log.progress.move_to(log.source.offset)
+            log.progress.set_placing()
             self._shared.untrimmed.setdefault(self.topic.name, 0)
         return self._placing is None
 
@@ -282,7 +261,7 @@ class TopicForwarder:
             self._shared.unsaved.pop(progress, None)
         self._placing = None
 
-    def _is_confirmed(self, log: _Log, offset: int, now: float) -> bool:
+    def _is_confirmed(self, log: Log, offset: int, now: float) -> bool:
         """Whether Kafka has given its count since the log reached this offset. If not, ask."""
         if log.number < len(self._confirmed_ends) and offset <= self._confirmed_ends[log.number]:
             return True
@@ -295,7 +274,7 @@ class TopicForwarder:
         self._shared.sender.want(self.topic.name)
 
     @contextmanager
-    def _noting_errors(self, log: _Log, now: float, rewind: bool = True) -> Iterator[None]:
+    def _noting_errors(self, log: Log, now: float, rewind: bool = True) -> Iterator[None]:
         """One log's trouble with the store holds up no other."""
         try:
             yield
@@ -317,38 +296,3 @@ class TopicForwarder:
     def _progresses(self) -> Iterator[Progress]:
         placing = self._placing[1].progresses if self._placing else ()
         return chain((log.progress for log in self._logs), placing)
-
-
-def _open_log(shared: Shared, topic: Topic, number: int, generation: Generation) -> _Log:
-    directory, store = shared.directory, shared.directory.store
-    slot, position = directory.slot(topic.name, number), directory.position(topic, number)
-    problem = None if position else "is damaged"
-    if position and position.offset > store.end_offset(topic.name, number):
-        # A store of ours now marks the offsets that it has lost. A broker's log was replaced.
-        problem = "is past the end of its log" * (position.offset > store.sync(topic.name, number))
-    if position is None or problem:
-        shared.report(f"{slot[0]} {problem}: all that is kept of that log will be sent again")
-        position = Position(fingerprint(topic.id))
-        directory.save([(slot, position)])
-    if position.producer and position.first_sequence is not None and not topic.imported:
-        position = evolve(position, in_doubt=_in_doubt_in_format_1(shared, topic, number, position))
-    source = Source(store, topic, number, position.offset, shared.report)
-    return _Log(number, generation, source, Progress(shared, topic.name, slot, position))
-
-
-def _in_doubt_in_format_1(
-    shared: Shared, topic: Topic, number: int, position: Position
-) -> tuple[tuple[int, int], ...]:
-    found: list[tuple[int, int]] = []
-    offset, sequence = position.offset, position.first_sequence or 0
-    with suppress(StoreError):  # it is met again, and reported, when the log is read
-        batches = shared.directory.store.read_batches(topic.name, number, offset)
-        for header in (batch.header for batch in islice(batches, REMEMBERED_BATCHES)):
-            if header.base_offset != offset or not header.record_count:
-                break
-            if header.attributes & MARK_MASK:  # so it was written later
-                break
-            offset = header.last_offset + 1
-            found.append((offset, sequence))
-            sequence = (sequence + header.record_count) % SEQUENCES
-    return tuple(found)
