@@ -8,6 +8,7 @@ import click
 
 from storage_local import Finding, Store, open_store
 from storage_local.directory import MARKER
+from storage_local.paths import explain_address
 
 from .reporting import printable
 
@@ -18,9 +19,10 @@ class NoStoreError(click.ClickException):
 
 def open_directory(directory: str, create: bool = False) -> Store:
     """Unless `create`, a directory that holds no store is an error, not an empty store."""
-    if "://" in directory:
-        raise click.UsageError("DIR must be a local store, not a cluster")
-    path = os.path.expanduser(directory.removeprefix("commitlog:"))
+    name = directory.removeprefix("commitlog:")
+    if problem := explain_address(name):
+        raise click.UsageError(f"DIR must be a local store, not a cluster. It {problem}")
+    path = os.path.expanduser(name)
     if path and not (create or os.path.exists(path)):
         raise NoStoreError(f"there is no store at {path}: no such directory")
     store = open_store(directory, create=create)

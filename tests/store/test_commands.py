@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from sdk.cli import main
+from storage_local import open_store
 from tests.support.store import T0, batch, fill, log_files, snapshot, stored
 
 
@@ -56,6 +57,21 @@ def test_a_wrong_directory_is_not_taken_for_an_empty_store(forebay, tmp_path, co
     assert "no store at" in forebay(command, tmp_path, status=1)
     assert "no store at" in forebay(command, tmp_path / "missing", status=1)
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    "address", ["kafka:/host:9092", "kafka://host:9092", "host:9092", "commitlog:kafka:/host:9092"]
+)
+def test_an_address_in_place_of_a_store_is_told_its_spellings(forebay, address):
+    output = forebay("topics", address, status=2)
+    assert "not a cluster" in output and "'kafka://host:9092'" in output and "'./" in output
+
+
+def test_a_directory_named_like_an_address_is_read_with_a_dot(forebay, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with open_store("./kafka://host:9092") as store:
+        store.append("orders", 0, batch(b"x"))
+    assert "orders" in forebay("topics", "./kafka://host:9092")
 
 
 def test_dump_shows_batches_and_records_as_text(forebay, store, path):
