@@ -5,10 +5,12 @@ No library is imported for this: one that the program has not loaded has no work
 
 import os
 import sys
+import threading
 from collections.abc import Callable
 from typing import Any
 
 _AFTER_OTHER_FINALIZERS = -1000
+_LAST_THREAD = "forebay-exit"
 
 
 class WorkerExit:
@@ -42,10 +44,48 @@ class WorkerExit:
         self._call()
 
     def _attach_to_multiprocessing(self) -> None:
-        from multiprocessing.util import Finalize
+        from multiprocessing.util import Finalize, is_exiting
 
-        if _is_worker() and not (self._finalizer and self._finalizer.still_active()):
-            self._finalizer = Finalize(None, self._call, exitpriority=_AFTER_OTHER_FINALIZERS)
+        if not _is_worker():
+            return
+        if not (self._finalizer and self._finalizer.still_active()):
+            self._finalizer = Finalize(None, self._finalize, exitpriority=_AFTER_OTHER_FINALIZERS)
+        if is_exiting():  # the finalizers may have run already
+            self._leave_to_last_thread()
+
+    def _finalize(self) -> None:
+        if not self._leave_to_last_thread():
+            self._call()
+
+    def _leave_to_last_thread(self) -> bool:
+        """Python 3.11 joins a worker's threads after its finalizers, and they may still send.
+
+        Return whether there are any. Billiard does not wait for them.
+        """
+        if _is_billiard_worker() or not _program_threads():
+            return False
+        if all(thread.name != _LAST_THREAD for thread in threading.enumerate()):
+            threading.Thread(
+                target=self._call_after_threads, name=_LAST_THREAD, daemon=False
+            ).start()
+        return True
+
+    def _call_after_threads(self) -> None:
+        while threads := _program_threads():
+            threads[0].join()
+        self._call()
+
+
+def _program_threads() -> list[threading.Thread]:
+    """Those that the process waits for before it ends, other than the main thread."""
+    return [
+        thread
+        for thread in threading.enumerate()
+        if thread is not threading.main_thread()
+        and thread.name != _LAST_THREAD
+        and not thread.daemon
+        and thread.is_alive()
+    ]
 
 
 def _follow_forks_of(uwsgi: Any) -> None:
@@ -70,7 +110,9 @@ def _is_worker() -> bool:
     """Of `multiprocessing`, or of billiard, which shares its finalizers."""
     from multiprocessing import parent_process
 
+    return parent_process() is not None or _is_billiard_worker()
+
+
+def _is_billiard_worker() -> bool:
     billiard = sys.modules.get("billiard.process")
-    return parent_process() is not None or (
-        billiard is not None and billiard.current_process().name != "MainProcess"
-    )
+    return billiard is not None and billiard.current_process().name != "MainProcess"

@@ -77,6 +77,40 @@ def test_a_worker_reports_its_own_dropped_lines_and_not_its_parents(fake, tmp_pa
     assert len(lines) == 2 and all("1 x dropped" in line for line in lines)
 
 
+@pytest.mark.parametrize("first_send", ["in the target", "in the thread"])
+@pytest.mark.parametrize("start", ["threading.Thread(target=later).start()", "pool.submit(later)"])
+def test_a_worker_drains_after_the_threads_that_outlive_its_target(
+    fake, tmp_path, start, first_send
+):
+    program = f"""
+        import concurrent.futures, multiprocessing, sys, threading
+        from sdk import Producer
+        producer = Producer(sys.argv[1], linger_ms=60_000)
+        pool = concurrent.futures.ThreadPoolExecutor()
+        def later():
+            assert returned.wait(60)
+            producer.send("t", b"late")
+        def work():
+            if {first_send == "in the target"}:
+                producer.send("u", b"early")
+            {start}
+        class Worker(multiprocessing.get_context("fork").Process):
+            def run(self):
+                from multiprocessing.util import Finalize
+                work()
+                if sys.version_info < (3, 12):  # it runs finalizers, and then joins threads
+                    Finalize(None, returned.set, exitpriority=-10_000)
+                else:
+                    returned.set()
+        returned = threading.Event()
+        worker = Worker()
+        worker.start()
+        worker.join()
+    """
+    assert run_file(tmp_path, program, fake.target) == ""
+    assert fake.values("t") == [b"late"]
+
+
 def test_a_process_of_billiard_drains_when_it_ends(fake, tmp_path):
     program = """
         import billiard, sys
