@@ -10,6 +10,7 @@ from typing import Any
 from attrs import evolve
 
 from storage_local import DamageError, DiskError, Store, StoreError, Topic, open_store
+from storage_local.directory import make_directories
 from storage_local.forwarding import (
     CLUSTERS,
     POSITION_SIZE,
@@ -19,7 +20,7 @@ from storage_local.forwarding import (
     is_forwarded,
     is_spool,
 )
-from storage_local.fs import write_error
+from storage_local.fs import FileSystem, write_error
 from storage_local.reader import typed_errors
 
 from .position import BLANK, Position, parse_position
@@ -36,6 +37,7 @@ _SPARE_BYTES = 256 << 10  # the positions for placing records in about 2,000 par
 def prepare_spool(root: str) -> None:
     """Make a new spool's directory private. Refuse a store that is not a spool."""
     if not os.path.lexists(root):
+        make_directories(FileSystem(), os.path.dirname(root), sync=True)
         os.makedirs(root, mode=0o700, exist_ok=True)
     elif os.path.isdir(root) and not os.listdir(root):
         mode = stat.S_IMODE(os.stat(root).st_mode)
