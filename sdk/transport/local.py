@@ -134,6 +134,8 @@ class LocalTransport(Transport):
         try:
             self._lookout.chore.stop(_PATIENCE_FOR_RELEASES)
             self._lookout.chore.join()
+            with suppress(StoreError):  # a pool's workers may have been terminated just now
+                self.store.finish_journals()
             if self.journal is not None:
                 self.journal.close()
             self._delays.chore.stop(_PATIENCE_FOR_RELEASES)

@@ -82,6 +82,12 @@ def test_a_live_writer_finishes_a_dead_siblings_journal_but_not_a_live_ones(path
     assert stored(path) == [b"dead", b"alive"]
 
 
+def test_a_writer_finishes_a_dead_siblings_journal_as_it_closes(path):
+    with Producer(path):
+        leave_in_journal(path, b"dead")
+    assert stored(path) == [b"dead"]
+
+
 def test_a_parents_journal_is_an_orphan_even_while_its_child_lives(path):
     hold, release = os.pipe()
 
