@@ -205,10 +205,8 @@ def test_without_idempotence_a_dropped_acknowledgement_leaves_two(broker, proxy)
     assert values(broker, topic) == [b"ready", b"v", b"v"]
 
 
-@pytest.mark.parametrize(("in_flight", "doubled"), [(1, 0), (5, 5)])
-def test_a_restart_doubles_unanswered_batches_only_if_there_are_several(
-    broker, proxy, in_flight, doubled
-):
+@pytest.mark.parametrize("in_flight", [1, 5])
+def test_a_restart_doubles_no_unanswered_batch(broker, proxy, in_flight):
     topic = broker.create_topic(f"restarted-{in_flight}")
     options = {"max_in_flight_requests_per_connection": in_flight, "request_timeout_ms": 240_000}
     with Producer(f"kafka://127.0.0.1:{proxy.port}", batching=False, **options) as producer:
@@ -220,4 +218,4 @@ def test_a_restart_doubles_unanswered_batches_only_if_there_are_several(
         broker.stop()
         proxy.swallowing = False
         broker.start()
-    assert values(broker, topic) == numbered(1 + doubled) + numbered(8, 1)
+    assert values(broker, topic) == numbered(9)

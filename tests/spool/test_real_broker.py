@@ -56,15 +56,15 @@ def arrived(broker, topic):
     return numbers(message.value() for message in broker.consume(topic))
 
 
-def kill_with_five_unanswered(store, proxy, after_the_first=lambda: None):
-    """The broker has one acknowledged batch, and then five of which the forwarder knows nothing."""
+def kill_with_unanswered(count, store, proxy, after_the_first=lambda: None):
+    """One batch is acknowledged, and of the next `count` the forwarder hears nothing."""
     proxy.dropped = 0
 
     def until(forwarder):
         if forwarder.stored_records and not proxy.swallowing:
             proxy.swallowing = True
             after_the_first()
-        return proxy.dropped == 5
+        return proxy.dropped == count
 
     forward(store, [("127.0.0.1", proxy.port)], until=until)
     proxy.swallowing = False
@@ -106,21 +106,19 @@ def test_a_million_records_arrive_once_and_in_order_through_kills(broker, tmp_pa
         assert found[b"a"] == found[b"b"] == list(range(partition, each, 3))
 
 
-def test_a_restart_of_the_broker_doubles_only_unanswered_batches(broker, proxy, tmp_path):
+def test_a_kill_and_a_restart_of_the_broker_double_nothing(broker, proxy, tmp_path):
     topic, now = broker.create_topic("restarted"), time.time_ns() // 10**6
     with open_store(tmp_path) as store:
         for first in range(0, 24, 2):
             store.append(topic, 0, numbered(first, 2, timestamp=now))
-        kill_with_five_unanswered(store, proxy)
+        kill_with_unanswered(5, store, proxy)
     broker.stop()
     broker.start()
     forebay("forward", tmp_path, broker.target)
-    assert arrived(broker, topic) == [*range(12), *range(2, 24)]
+    assert arrived(broker, topic) == list(range(24))
 
 
-def test_a_batch_overtaken_after_the_broker_forgot_the_producer_is_not_lost(
-    broker, proxy, tmp_path
-):
+def test_no_batch_overtakes_another_after_the_broker_forgot_the_producer(broker, proxy, tmp_path):
     topic, now = broker.create_topic("overtaken"), time.time_ns() // 10**6
 
     def forget_and_miss_one():
@@ -131,10 +129,10 @@ def test_a_batch_overtaken_after_the_broker_forgot_the_producer_is_not_lost(
         fill(store, 1, topic=topic)  # stamped years ago
         for first in range(2, 12, 2):
             store.append(topic, 0, numbered(first, 2, timestamp=now))
-        kill_with_five_unanswered(store, proxy, forget_and_miss_one)
-    assert arrived(broker, topic) == [0, 1, *range(4, 12)]
+        kill_with_unanswered(1, store, proxy, forget_and_miss_one)
+    assert arrived(broker, topic) == [0, 1]
     forebay("forward", tmp_path, broker.target)
-    assert arrived(broker, topic) == [0, 1, *range(4, 12), *range(2, 12)]
+    assert arrived(broker, topic) == list(range(12))
 
 
 def test_an_old_backlog_arrives_whole_though_the_broker_forgets_its_producer(
@@ -143,12 +141,10 @@ def test_an_old_backlog_arrives_whole_though_the_broker_forgets_its_producer(
     topic = broker.create_topic("old")
     with open_store(tmp_path) as store:
         fill(store, 12, topic=topic)  # stamped years ago
-        kill_with_five_unanswered(store, proxy)
+        kill_with_unanswered(1, store, proxy)
     time.sleep(2)
     forebay("forward", tmp_path, broker.target)
-    found = arrived(broker, topic)
-    assert list(dict.fromkeys(found)) == list(range(24))
-    assert 24 < len(found) <= 24 + 5 * 2
+    assert arrived(broker, topic) == [*range(4), *range(2, 24)]  # the one batch that was in doubt
 
 
 @pytest.mark.parametrize("in_flight", [1, 5])
@@ -172,9 +168,7 @@ def test_a_spool_drains_in_order_across_a_stall_and_a_crash(broker, tmp_path, in
         send(range(15_000, 20_000))
         broker.start()
         producer.wait_forwarded(120)
-    found = arrived(broker, topic)
-    assert list(dict.fromkeys(found)) == list(range(20_000))
-    assert len(found) - 20_000 <= (0 if in_flight == 1 else 5 * 50)  # at most 50 to a batch
+    assert arrived(broker, topic) == list(range(20_000))
 
 
 def test_a_brokers_own_log_is_forwarded_as_a_consumer_sees_it(broker, tmp_path):
