@@ -57,7 +57,7 @@ cdef class Accumulator:
     @cython.locals(batch_queue=BatchQueue, batch=ProducerBatch)
     cpdef list pending(self)
     cpdef note_change(self, BatchQueue batch_queue)
-    cdef note_topic_change(self, Topic topic)
+    cpdef note_topic_change(self, Topic topic)
     cpdef note_shortage(self)
     cpdef release(self, ProducerBatch batch)
     @cython.locals(has_room=bint, budget=Budget)

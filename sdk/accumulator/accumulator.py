@@ -167,9 +167,8 @@ class Accumulator:
                 None if record.alone or record.mark != batch.mark else self._add(batch, record)
             )
             if delivery is None or batch.builder.size >= batch.full_at:
-                self.close(
-                    batch_queue, FULL
-                )  # this may move the sticky batch queue on, hence the loop
+                # This may move the sticky batch queue on, hence the loop.
+                self.close(batch_queue, FULL)
             if delivery is not None:
                 return delivery
 
@@ -286,12 +285,10 @@ class Accumulator:
         return deliveries
 
     def pending_records(self) -> int:
-        return sum(
-            batch.record_count for batch_queue in self.active for batch in batch_queue.unfinished()
-        )
+        return sum([batch.record_count for each in self.active for batch in each.unfinished()])
 
     def has_batches_in_flight(self) -> bool:
-        return any(batch_queue.in_flight for batch_queue in list(self.active))
+        return bool([each for each in list(self.active) if each.in_flight])
 
     def note_shortage(self) -> None:
         self._collect_compressed()

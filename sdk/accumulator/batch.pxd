@@ -72,6 +72,7 @@ cdef class ProducerBatch:
     cdef Delivery append_with_room_to_spare(self, long long timestamp_ms, bytes key, bytes value)
     cdef keep_choice(self, PreparedRecord record)
     cdef _note_named(self, Py_ssize_t index, Py_ssize_t partition)
+    cpdef charge_callbacks(self)
     cdef _records(self)
     cpdef bint is_quick_to_seal(self) except -1
     cdef native_compression(self)

@@ -264,14 +264,14 @@ class ProducerBatch:
             self._named_start, self._named_partition = index, partition
         self._named_end = index + 1
 
-    def named_partitions(self) -> "array[int]":
-        """By index, as far as any record named a partition: that one, or -1."""
-        named = array("i", [-1]) * self._named_end
-        runs = [*(self._earlier_named or ()), self._named_start, self._named_end]
-        runs.append(self._named_partition)
-        for start, end, partition in zip(runs[::3], runs[1::3], runs[2::3], strict=True):
-            named[start:end] = array("i", [partition]) * (end - start)
-        return named
+    def named_runs(self) -> list[int]:
+        """The start, end and partition of each run of records that named their partition."""
+        latest = self._named_start, self._named_end, self._named_partition
+        return [*(self._earlier_named or ()), *latest]
+
+    def charge_callbacks(self) -> None:
+        """Have each callback hold an average record's memory until it has run."""
+        self.completion.charge_callbacks(self.builder.size // max(self.builder.record_count, 1))
 
     def copy_records(self) -> tuple[bytes, Codec | None]:
         """Return the encoded records, and their codec if they are compressed by now."""

@@ -23,9 +23,8 @@ cdef class Timers:
 @cython.final
 cdef class Dispatcher:
     cdef Accumulator _accumulator
-    cdef long long _retries
-    cdef readonly object backoff
-    cdef object _avoidance
+    cdef readonly object retries
+    cdef object _penalties
     cdef readonly dict avoided
     cdef readonly set stale_topics
     cdef Py_ssize_t _most_shipments
@@ -47,4 +46,5 @@ cdef class Dispatcher:
 
 @cython.locals(head=ProducerBatch, may_move=bint)
 cdef double _next_timer(BatchQueue batch_queue, double now) except? -1
-cdef _charge_callbacks(ProducerBatch batch)
+@cython.locals(head=ProducerBatch)
+cdef bint _is_stuck(BatchQueue batch_queue, double now) except -1

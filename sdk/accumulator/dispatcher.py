@@ -1,4 +1,4 @@
-"""Which batches leave now, and what follows from each answer: a receipt, a retry or a failure.
+"""Which batches leave now, and their receipts. retries.py has the answers that are failures.
 
 A batch leaves when it is full, has lingered, is flushed, or memory is short. Its memory comes back
 only with the transport's answer, even if it has expired meanwhile.
@@ -11,14 +11,12 @@ from heapq import heappop, heappush
 from math import inf
 
 from ..config.producer import Config
-from ..errors import DeliveryError, Outcome, caused_by
-from ..routing.avoidance import BrokerAvoidance
-from ..routing.backoff import Backoff
 from .accumulator import LINGER, MEMORY, Accumulator
 from .batch import ProducerBatch
-from .events import Delivered, Failed, PartDelivered, PartFailed, Retrying, Shipment
-from .failed import keep_some, keep_unsettled
+from .events import Delivered, Shipment
+from .penalties import Penalties
 from .queue import BatchQueue
+from .retries import Retries
 
 
 class Timers:
@@ -72,26 +70,25 @@ _new_tuple = tuple.__new__  # calling a NamedTuple runs interpreted code
 class Dispatcher:
     def __init__(self, accumulator: Accumulator, config: Config) -> None:
         self._accumulator = accumulator
-        self._retries = config.retries
-        self.backoff = Backoff(
-            config.retry_backoff_ms / 1000, config.retry_backoff_max_ms / 1000, accumulator.random
-        )
-        self._avoidance = BrokerAvoidance() if config.avoid_slow_brokers else None
-        #: The brokers that unpinned records stay away from, and until when.
-        self.avoided: dict[str, float] = {}
         #: Topics whose route seems out of date. The caller empties this.
         self.stale_topics: set[str] = set()
+        #: By topic, the batch queues whose batches wait for a queue that is down.
+        self._unavailable: dict[str, set[BatchQueue]] = {}
+        self._penalties = (
+            Penalties(accumulator, self._unavailable) if config.avoid_slow_brokers else None
+        )
+        #: The brokers that unpinned records stay away from, and until when.
+        self.avoided = {} if self._penalties is None else self._penalties.avoided
+        self.retries = Retries(accumulator, config, self.stale_topics, self._penalties)
         is_cheap = accumulator.limits.routes_are_local and not config.store.fsync
         self._most_shipments = MOST_SHIPMENTS if is_cheap else MOST_COSTLY_SHIPMENTS
         self._timers = Timers()
-        #: By topic, the batch queues whose batches wait for a queue that is down.
-        self._unavailable: dict[str, set[BatchQueue]] = {}
         self._was_short = False
 
     def drain(self, now: float) -> list[Shipment]:
         """Take the batches that leave now, and set `accumulator.due` for the rest."""
         accumulator = self._accumulator
-        due = self._end_penalties(now) if self.avoided else inf
+        due = inf if self._penalties is None else self._penalties.end_due(now)
         short = accumulator.short_of_memory or bool(accumulator.budget.waiters)
         # A shortage ends every linger, and none starts while it lasts.
         until = inf if short and not self._was_short else now
@@ -128,84 +125,29 @@ class Dispatcher:
             batch_queue.last_error = None
             accumulator.note_change(batch_queue)
             # Memory and counts first: whoever the completion wakes may look at them.
-            _charge_callbacks(batch)
+            batch.charge_callbacks()
             accumulator.release(batch)
             if not batch.completion.done:
                 accumulator.metrics.count_delivered(batch, now)
                 batch.completion.succeed(batch.queue, event.ack, first_index)
             first_index += batch.builder.record_count
-        if self._avoidance is not None and event.batches:
+        if self._penalties is not None and event.batches:
             batch = event.batches[0]
-            self._avoidance.observe(batch.queue.broker, now - batch.shipped_at, now)
-            self._note_penalty(batch.queue.broker, now)
-
-    def failed(self, event: Failed, now: float) -> None:
-        for batch in event.batches:
-            batch_queue = batch.batch_queue
-            batch_queue.in_flight.remove(batch)
-            batch_queue.last_error = event.reason
-            self._accumulator.note_change(batch_queue)
-            batch.on_the_wire = False
-            batch.in_doubt = batch.in_doubt or event.may_be_written
-            if event.retriable and batch.attempts <= self._retries and not batch.completion.done:
-                self._retry(batch, now)
-                continue
-            if not batch.completion.done:
-                outcome = Outcome.MAY_BE_WRITTEN if batch.in_doubt else Outcome.NOT_WRITTEN
-                self.fail(batch, caused_by(DeliveryError(event.reason, outcome), event.cause))
-            told = batch.completion.error
-            if told is not None and told.outcome is Outcome.IN_JOURNAL:
-                self._accumulator.budget.refund(batch.cost)  # its slot is the only copy
-            else:
-                self._accumulator.release(batch)
-        if event.batches:
-            self.stale_topics.add(event.batches[0].topic)
-            if event.retriable:
-                self._note_failure(event.batches[0].queue.broker, now)
-
-    def progressed(self, event: Retrying | PartDelivered | PartFailed, now: float) -> None:
-        """Apply a partial result of a batch that stays in flight."""
-        batch, metrics = event.batch, self._accumulator.metrics
-        if batch.finished:
-            return
-        if isinstance(event, PartDelivered):
-            metrics.records += len(event.indexes)
-            batch.completion.succeed_in_part(event.indexes, event.queue, event.ack)
-        elif isinstance(event, PartFailed):
-            metrics.failed += len(event.indexes)
-            outcome = Outcome.MAY_BE_WRITTEN if event.may_be_written else Outcome.NOT_WRITTEN
-            error = caused_by(DeliveryError(event.reason, outcome), event.cause)
-            keep_some(batch, event.indexes)
-            batch.batch_queue.topic.forget(batch)
-            batch.completion.fail_in_part(event.indexes, error)
-        else:
-            metrics.retried += event.record_count
-            batch.batch_queue.last_error = event.reason
-            self._note_failure(batch.queue.broker, now)
-
-    def fail(self, batch: ProducerBatch, error: DeliveryError) -> None:
-        keep_unsettled(batch)
-        batch.batch_queue.topic.forget(batch)
-        if error.outcome is not Outcome.IN_JOURNAL:
-            batch.slot.disown()  # before anyone is told, so that a crash cannot replay it
-        self._accumulator.metrics.failed += batch.unsettled_count
-        _charge_callbacks(batch)
-        batch.completion.fail(error, batch.unsettled_count)
+            self._penalties.note_answer(batch.queue.broker, now - batch.shipped_at, now)
 
     def _requeue(self, batch_queue: BatchQueue, now: float) -> None:
         """Put its failed batches back in line, move them if need be, and forget it once empty."""
         batch_queue.rejoin()
-        if not batch_queue.pinned and batch_queue.waiting:
-            self._leave_bad_broker(batch_queue, now)
+        if not batch_queue.pinned and batch_queue.waiting and _is_stuck(batch_queue, now):
+            self.retries.leave_broker(batch_queue, now)
         if batch_queue.is_empty():
             self._accumulator.active.pop(batch_queue, None)
             retired = batch_queue.topic.retired
             if retired and batch_queue in retired:
                 retired.remove(batch_queue)
                 if not retired or retired[0].generation > batch_queue.generation:
-                    self._accumulator.note_topic_change(
-                        batch_queue.topic
-                    )  # the next generation may leave
+                    # The next generation may leave.
+                    self._accumulator.note_topic_change(batch_queue.topic)
 
     def _may_send(self, batch_queue: BatchQueue) -> bool:
         """Whether it has batches, their turn has come, and its queue is up. Notes if it is down."""
@@ -239,66 +181,11 @@ class Dispatcher:
             taken.append(batch)
         return taken
 
-    def _retry(self, batch: ProducerBatch, now: float) -> None:
-        batch_queue = batch.batch_queue
-        broker = batch.queue.broker
-        batch.failed_on = (*[name for name in batch.failed_on if name != broker], broker)
-        # Each other broker deserves one try at once, but not a hot loop if they all fail.
-        moves = not batch_queue.pinned and batch_queue.topic.has_other_broker(batch.failed_on)
-        batch.ready_at = now if moves else now + self.backoff.after(batch.attempts)
-        batch_queue.returned.append(batch)
-        self._accumulator.metrics.retried += batch.unsettled_count
 
-    def _leave_bad_broker(self, batch_queue: BatchQueue, now: float) -> None:
-        head = batch_queue.waiting[0]
-        broker = batch_queue.queue.broker
-        if batch_queue.queue.available and (
-            head.failed_on[-1:] != (broker,) or head.ready_at > now
-        ):
-            return
-        other = batch_queue.topic.away_from((*head.failed_on, broker))
-        if other is None and not batch_queue.queue.available:
-            other = batch_queue.topic.beside(batch_queue.queue)
-        if other is None:
-            return
-        if batch_queue.open is not None:
-            self._accumulator.close(batch_queue, LINGER)
-        batches = list(batch_queue.waiting)
-        batch_queue.waiting.clear()
-        for batch in batches:
-            batch.batch_queue = other
-            batch.ready_at = min(batch.ready_at, now)  # the other broker needs no backoff
-        other.merge(batches)
-        self._accumulator.active[other] = None
-        self._accumulator.note_change(other)
-        self._accumulator.has_moved_batches = True
-
-    def _note_failure(self, broker: str, now: float) -> None:
-        if self._avoidance is not None:
-            self._avoidance.observe_failure(broker, now)
-            self._note_penalty(broker, now)
-
-    def _note_penalty(self, broker: str, now: float) -> None:
-        assert self._avoidance is not None
-        until = self._avoidance.avoided_until(broker)
-        if until > now:
-            is_new = broker not in self.avoided
-            self.avoided[broker] = until
-            if is_new:
-                self._apply_avoidance()
-
-    def _end_penalties(self, now: float) -> float:
-        """Stop avoiding brokers whose penalty is over. Returns when the next penalty ends."""
-        if min(self.avoided.values()) <= now:
-            self.avoided = {broker: end for broker, end in self.avoided.items() if end > now}
-            self._apply_avoidance()
-        return min(self.avoided.values(), default=inf)
-
-    def _apply_avoidance(self) -> None:
-        for topic in self._accumulator.topics.values():
-            topic.avoid(self.avoided)
-            if topic.name in self._unavailable:  # its batches may have somewhere to go
-                self._accumulator.note_topic_change(topic)
+def _is_stuck(batch_queue: BatchQueue, now: float) -> bool:
+    """Whether its queue is down, or its first batch is ready and has just failed on its broker."""
+    head, queue = batch_queue.waiting[0], batch_queue.queue
+    return not queue.available or (head.failed_on[-1:] == (queue.broker,) and head.ready_at <= now)
 
 
 def _next_timer(batch_queue: BatchQueue, now: float) -> float:
@@ -306,11 +193,6 @@ def _next_timer(batch_queue: BatchQueue, now: float) -> float:
     if not batch_queue.waiting:
         return inf
     head = batch_queue.waiting[0]
-    may_move = (
-        not batch_queue.pinned and head.attempts > 0 and head.ready_at > now
-    )  # after its backoff
+    # It may move after its backoff.
+    may_move = not batch_queue.pinned and head.attempts > 0 and head.ready_at > now
     return head.ready_at if batch_queue.has_room() or may_move else inf
-
-
-def _charge_callbacks(batch: ProducerBatch) -> None:
-    batch.completion.charge_callbacks(batch.builder.size // max(batch.builder.record_count, 1))

@@ -9,21 +9,21 @@ from ..routing.table import RouteTable
 from .accumulator import Accumulator
 from .awaiting_route import AwaitingRoute
 from .batch import ProducerBatch
-from .dispatcher import Dispatcher
 from .queue import BatchQueue, Topic
+from .retries import Retries
 
 
 class Expiry:
     def __init__(
         self,
         accumulator: Accumulator,
-        dispatcher: Dispatcher,
+        retries: Retries,
         awaiting_route: AwaitingRoute,
         routes: RouteTable,
         timeout: float,
     ) -> None:
         self._accumulator = accumulator
-        self._dispatcher = dispatcher
+        self._retries = retries
         self._awaiting_route = awaiting_route
         self._routes = routes
         self.timeout = timeout
@@ -82,7 +82,7 @@ class Expiry:
                 for batch in batches:
                     if not batch.finished:
                         outcome = Outcome.IN_JOURNAL if journaled else _outcome(batch, in_flight)
-                        self._dispatcher.fail(batch, caused_by(DeliveryError(said, outcome), cause))
+                        self._retries.fail(batch, caused_by(DeliveryError(said, outcome), cause))
             self._accumulator.budget.refund(sum(batch.cost for batch in unsent))
         for topic in list(self._awaiting_route.topics):
             said = self._explain(reason, topic, None)
@@ -107,9 +107,9 @@ class Expiry:
         for batch in batch_queue.in_flight:
             if batch.created <= cutoff and not batch.finished:
                 outcome = _outcome(batch, batch.on_the_wire or not by_sender)
-                self._dispatcher.fail(batch, DeliveryTimeoutError(reason, outcome))
+                self._retries.fail(batch, DeliveryTimeoutError(reason, outcome))
         for batch in batch_queue.take_created_by(cutoff):
-            self._dispatcher.fail(batch, DeliveryTimeoutError(reason, _outcome(batch, False)))
+            self._retries.fail(batch, DeliveryTimeoutError(reason, _outcome(batch, False)))
             self._accumulator.release(batch)
         self._accumulator.note_change(batch_queue)
 

@@ -4,6 +4,7 @@ Nothing is kept before a record fails. Then its batch is copied as it is, and de
 somebody asks. Where other records of the batch were stored, only the failed ones are kept.
 """
 
+from array import array
 from collections.abc import Collection, Iterable
 
 from attrs import evolve
@@ -34,7 +35,7 @@ class FailedBatch:
         self._topic = batch.topic
         self._base_timestamp = batch.base_timestamp
         self._is_hinted = batch.mark == hints.HINTED
-        self._named = batch.named_partitions()
+        self._named = _named_partitions(batch.named_runs())
         self._originals = batch.originals or {}
         self._content: tuple[bytes, Codec | None] | list[Record] = batch.copy_records()
 
@@ -54,9 +55,7 @@ class FailedBatch:
 class FailedMessages:
     """Some of the records of a batch."""
 
-    def __init__(
-        self,
-    ) -> None:
+    def __init__(self) -> None:
         self._messages: dict[int, Message] = {}
         self.size = 0
 
@@ -137,6 +136,14 @@ def fail_alone(state: ProducerState, record: PreparedRecord, error: DeliveryErro
     with state.lock:
         completion.fail(error.with_traceback(None), 1)
     return new_delivery(completion, 0, record.timestamp_ms)
+
+
+def _named_partitions(runs: list[int]) -> "array[int]":
+    """By index, as far as any record named a partition: that one, or -1."""
+    named = array("i", [-1]) * runs[-2]
+    for start, end, partition in zip(runs[::3], runs[1::3], runs[2::3], strict=True):
+        named[start:end] = array("i", [partition]) * (end - start)
+    return named
 
 
 def _message(

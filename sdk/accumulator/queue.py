@@ -334,7 +334,7 @@ class Topic:
             self._sticky_bytes = 0
 
     def has_other_broker(self, brokers: Collection[str]) -> bool:
-        return any(queue.broker not in brokers and queue.available for queue in self.queues)
+        return bool(_available_outside(self.queues, brokers))
 
     def away_from(self, brokers: Sequence[str]) -> BatchQueue | None:
         """An unpinned batch queue on another broker; a healthy one if there is any.
@@ -342,8 +342,7 @@ class Topic:
         Failing that, on the earliest of `brokers` that has one, but never on the last.
         """
         for queues in (self.healthy, self.queues):
-            others = [queue for queue in queues if queue.broker not in brokers and queue.available]
-            if others:
+            if others := _available_outside(queues, brokers):
                 self._moves += 1  # not `_turn`, which would make the sticky batch queue skip queues
                 return self._unpinned(others[self._moves % len(others)])
         return self.away_from(brokers[1:]) if len(brokers) > 1 else None
@@ -373,9 +372,8 @@ class Topic:
     def _retire_batch_queues(self) -> None:
         for batch_queue in self._batch_queues.values():
             if not batch_queue.is_empty():
-                batch_queue.queue = evolve(
-                    batch_queue.queue, available=True
-                )  # the transport finds them a place
+                # The transport finds its batches a place.
+                batch_queue.queue = evolve(batch_queue.queue, available=True)
                 self.retired.append(batch_queue)
         self._batch_queues, self.sticky = {}, None
 
@@ -414,3 +412,7 @@ class Topic:
             self._pace = BrokerPace(brokers)
         if self.sticky is not None and self.sticky.queue not in self.healthy:
             self.sticky = None
+
+
+def _available_outside(queues: Sequence[Queue], brokers: Collection[str]) -> list[Queue]:
+    return [queue for queue in queues if queue.broker not in brokers and queue.available]

@@ -64,10 +64,14 @@ class Engine:
         self._awaiting_route = AwaitingRoute(self._accumulator)
         self._unasked_topics = self._awaiting_route.unasked
         self._dispatcher = Dispatcher(self._accumulator, config)
-        self._routes = RouteTable(self._dispatcher.backoff)
+        self._routes = RouteTable(self._dispatcher.retries.backoff)
         self._timeout = config.delivery_timeout
         self._expiry = Expiry(
-            self._accumulator, self._dispatcher, self._awaiting_route, self._routes, self._timeout
+            self._accumulator,
+            self._dispatcher.retries,
+            self._awaiting_route,
+            self._routes,
+            self._timeout,
         )
         self.counts = self._accumulator.metrics
         #: No batch of several records is larger.
@@ -443,9 +447,9 @@ class Engine:
             if isinstance(event, Delivered):
                 self._dispatcher.delivered(event, now)
             elif isinstance(event, Failed):
-                self._dispatcher.failed(event, now)
+                self._dispatcher.retries.failed(event, now)
             elif not isinstance(event, Routed | RouteFailed):
-                self._dispatcher.progressed(event, now)
+                self._dispatcher.retries.progressed(event, now)
             elif (known := self._accumulator.topics.get(event.topic)) and known.unrouted:
                 self._routes.want(event.topic)
 

@@ -18,7 +18,8 @@ from attrs import Factory, define
 from storage_local import StoreError
 from storage_local.log.core import Log
 from storage_local.log.growth import GrowthWatch
-from storage_local.log.lock import LOCK_FILE, Watch
+from storage_local.log.lock import LOCK_FILE
+from storage_local.log.watch import Watch
 
 from .inotify import WriteSignal
 from .view import StoreView

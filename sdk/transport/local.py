@@ -1,32 +1,26 @@
-"""The embedded store as a target. The sender stores all the batches it drains in one append."""
+"""The embedded store as a target. appending.py has the part that stores batches."""
 
 import logging
 import os
-from collections.abc import Sequence
 from contextlib import suppress
-from time import monotonic
-from typing import Any
 
 from storage_local import StoreError, open_store
 from storage_local.journal.writer import Journal
-from storage_local.messaging.delay_topics import ensure_delay_topic, level_of
+from storage_local.messaging.delay_topics import ensure_delay_topic
 from storage_local.messaging.scheduler import Scheduler
 from storage_local.records.codecs import get_codec
-from storage_local.records.header import read_header, set_mark
 from storage_local.topics import DELAY_PREFIX, RETRY_PREFIX, SETTINGS, check_topic_name
 
-from ..accumulator.batch import ProducerBatch
-from ..accumulator.events import Delivered, Event, Failed, Limits, Routed, RouteFailed, Shipment
+from ..accumulator.events import Limits, Routed, RouteFailed
 from ..config.producer import Config
 from ..errors import InvalidValueError, TargetError
 from ..record import Delay, Half, Message, Queue, Receipt
 from ..runtime.aside import log_aside
-from ..runtime.primitives import Waker
-from .base import Probe, Transport
-from .deferred import HalfMessages, delayed_ack, delayed_message
+from .appending import AppendingTransport
+from .base import Probe
+from .deferred import HalfMessages, delayed_message
 
 _BROKER = "local"
-_SECONDS_BETWEEN_HOUSEKEEPING = 30.0
 
 
 def _journal_error(error: StoreError) -> TargetError:
@@ -44,7 +38,7 @@ def local_limits(config: Config) -> Limits:
     )
 
 
-class LocalTransport(Transport):
+class LocalTransport(AppendingTransport):
     def __init__(self, path: str, config: Config, layout: str | None = None) -> None:
         self.limits = local_limits(config)
         self._options = options = config.store
@@ -55,23 +49,17 @@ class LocalTransport(Transport):
             raise TargetError(str(error)) from error
         given = {name: getattr(options, name) for name in ("num_partitions", *SETTINGS)}
         settings = {name: value for name, value in given.items() if value is not None}
-        self._log = log = self.store.log
+        log = self.store.log
         log.revive_topics(settings)
         if options.journal:
             codec = get_codec(config.compression_type or "none")
             self.journal = Journal(
                 log.site.root, config.buffer_memory, codec.id, settings, _journal_error, log.site.fs
             )
-        self._events: list[Event] = []
-        self._waker = Waker()
-        self._files = log.site.fs
         self._partition_counts: dict[str, int] = {}
-        #: The %DELAY% topics that `defer` has named. Users may not send to any other.
-        self._delay_topics: set[str] = set()
         self._halves = HalfMessages(log, config)
-        self._scheduler = Scheduler(log, self._halves.checker, log_aside)
         self._has_started_scheduler = False
-        self._next_housekeeping = monotonic() + self._scheduler.recover()
+        super().__init__(log, Scheduler(log, self._halves.checker, log_aside))
 
     def check_topic(self, topic: str) -> None:
         try:
@@ -113,48 +101,6 @@ class LocalTransport(Transport):
         else:
             probe.succeed()
 
-    def submit(self, shipments: Sequence[Shipment]) -> None:
-        scheduler, events, journal = self._scheduler, self._events, self.journal
-        if scheduler.recovery_error is not None and (error := scheduler.blocking_error()):
-            for shipment in shipments:
-                events.append(_failed(shipment.batches, error))
-            return
-        self._files.keeps_gil = self._waker.was_delayed()
-        entries = []
-        for shipment in shipments:  # by index, because unpacking a NamedTuple makes an iterator
-            entries.append((shipment[0], shipment[1].id, _seal(shipment[2], journal)))
-        if journal is not None:
-            journal.sync_disowned()
-        results = self._log.append_many(entries)
-        for number in range(len(results)):
-            shipment, result = shipments[number], results[number]
-            topic, batches = shipment[0], shipment[2]
-            if not isinstance(result, int):
-                events.append(_failed(batches, result))
-            elif topic in self._delay_topics:
-                sealed = entries[number][2]
-                scheduler.release_at(read_header(sealed[0]).base_timestamp + level_of(topic))
-                events.append(Delivered(batches, delayed_ack(result, sealed)))
-            else:
-                events.append(Delivered(batches, result))
-
-    def poll(self, timeout: float | None) -> Sequence[Event]:
-        longest = self._next_housekeeping - monotonic()
-        if longest <= 0:
-            self._next_housekeeping = monotonic() + _SECONDS_BETWEEN_HOUSEKEEPING
-            if self._has_started_scheduler:
-                self._keep_house()
-            self._scheduler.start()  # only now, so that a short-lived producer needs no thread
-            self._has_started_scheduler = True
-        elif not self._events:
-            self._files.keep_log_open(self._waker.spin())
-            self._waker.wait(longest if timeout is None else min(timeout, longest))
-        events, self._events = self._events, []
-        return events
-
-    def wake(self) -> None:
-        self._waker.wake()
-
     def close(self) -> None:
         try:
             self._scheduler.stop_recovery()
@@ -174,6 +120,12 @@ class LocalTransport(Transport):
         self._events.append(Routed(topic, [Queue(number, _BROKER) for number in range(count)]))
 
     def _keep_house(self) -> None:
+        if self._has_started_scheduler:
+            self._check_topics()
+        self._scheduler.start()  # only now, so that a short-lived producer needs no thread
+        self._has_started_scheduler = True
+
+    def _check_topics(self) -> None:
         """Notice partitions that others have added, and apply retention to idle topics too."""
         for topic, count in list(self._partition_counts.items()):
             with suppress(StoreError):  # if it is gone, the next append makes it again
@@ -185,22 +137,3 @@ class LocalTransport(Transport):
             self.store.apply_retention()
         except StoreError as error:
             log_aside(logging.WARNING, "cannot apply retention: %s", error)
-
-
-def _seal(batches: Sequence[ProducerBatch], journal: Journal | None) -> list[Any]:
-    sealed = []
-    for batch in batches:
-        if journal is None:
-            data, mark = batch.seal(), batch.slot.mark
-        else:
-            slot: Any = batch.slot
-            producer_id, epoch, sequence = slot.stamp()
-            data, mark = batch.seal(producer_id, epoch, sequence), slot.mark
-        if mark:
-            set_mark(data, mark)
-        sealed.append(data)
-    return sealed
-
-
-def _failed(batches: Sequence[ProducerBatch], error: StoreError) -> Failed:
-    return Failed(batches, str(error), error.retriable, error.may_be_written, error)

@@ -23,13 +23,12 @@ cdef class JournalSlot:
 
 @cython.final
 cdef class Journal:
-    cdef readonly str path
-    cdef object _fs, _directory, _view, _resizing, _prefix, _wrap_error, _unmapped
+    cdef object _file, _view, _resizing, _wrap_error
     cdef long long _id, _sequence, _limit, _mapped, _lent, _in_use
-    cdef int _codec_id, _lock_fd
+    cdef int _codec_id
     cdef list _gaps
     cdef dict _free
-    cdef bint _has_disowned, _has_voided, _closed
+    cdef bint _has_disowned, _is_unmapped, _closed
 
     @cython.locals(slot=JournalSlot, free=list, size=Py_ssize_t)
     cpdef JournalSlot reserve(
@@ -40,8 +39,13 @@ cdef class Journal:
     cdef Py_ssize_t _size_for(self, Py_ssize_t capacity) except -1
     @cython.locals(free=list)
     cpdef release(self, JournalSlot slot)
-    @cython.locals(slot=JournalSlot)
+    @cython.locals(number=Py_ssize_t, start=Py_ssize_t, end=Py_ssize_t)
+    cdef JournalSlot _new_slot(self, Py_ssize_t size)
+    @cython.locals(number=Py_ssize_t, start=Py_ssize_t, end=Py_ssize_t)
+    cdef Py_ssize_t _find_gap(self, Py_ssize_t size, Py_ssize_t before) except -2
+    @cython.locals(slot=JournalSlot, start=Py_ssize_t, end=Py_ssize_t)
     cdef _join_gaps(self)
+    cdef _grow(self, Py_ssize_t least)
     @cython.locals(size=Py_ssize_t)
     cdef _set_view(self, view)
     cpdef sync_disowned(self)

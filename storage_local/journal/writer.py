@@ -1,36 +1,28 @@
 """One process's journal: it hands out slots of a shared file mapping to build batches in.
 
-The file is made on first use and is locked for as long as its writer lives. `reserve`, `release`
-and `disown` are called under the caller's lock, and `make_room` without it.
+`reserve`, `release` and `disown` are called under the caller's lock, and `make_room` without it.
 
 On a copy-on-write file system, writing to a mapping can raise SIGBUS. There the slots are in plain
 memory, and each change is copied to the file by a system call, which fails cleanly.
 """
 
-import mmap
 import os
-import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 
-from ..errors import DiskError, disk_error
+from ..errors import DiskError
 from ..io import threads
 from ..io.file_writer import write_cached
-from ..io.fs import FileSystem, allowed_mode
-from ..io.overwriting import overwrites_in_place
-from ..io.syncing import sync_file
+from ..io.fs import FileSystem
 from ..records.builder import BatchBuilder, view_of
+from .file import JournalFile
 from .format import (
     BATCH_AT,
-    DIRECTORY,
     LABEL_AT,
     LABEL_MARK_SHIFT,
     MARKER_SIZE,
-    VOID,
-    file_name,
     pack_settings,
-    remove_journal,
 )
 from .labels import free_slot, label_slot
 
@@ -39,28 +31,19 @@ try:
 except ImportError:
     from ..io import uncompiled as cython
 
-_ZEROS_AT_A_TIME = 1 << 20
+_Wrap = Callable[[DiskError], Exception]
 
 
-class _UnmappedFile:
-    """Copies records to a file that is not mapped. It refers to no builder, to avoid a cycle."""
-
-    def __init__(self, fd: int, path: str, wrap_error: Callable[[DiskError], Exception]) -> None:
-        self.fd = fd
-        self._path = path
-        self._wrap_error = wrap_error
-
-    def write_record(self, at: int, slot: memoryview, start: int, end: int) -> None:
-        record = view_of(slot, BATCH_AT + start, BATCH_AT + end)
-        try:
-            write_cached(self.fd, at + BATCH_AT + start, record)
-            write_cached(self.fd, at + MARKER_SIZE, view_of(slot, MARKER_SIZE, LABEL_AT))
-        except OSError as error:
-            raise self._wrap_error(self.failure(error)) from error
-
-    def failure(self, error: OSError) -> DiskError:
-        error.filename = self._path
-        return disk_error(error)
+def _write_record(
+    file: JournalFile, wrap_error: _Wrap, at: int, slot: memoryview, start: int, end: int
+) -> None:
+    """Copy a record to a file that is not mapped. A method of its slot would make a cycle."""
+    record = view_of(slot, BATCH_AT + start, BATCH_AT + end)
+    try:
+        write_cached(file.fd, at + BATCH_AT + start, record)
+        write_cached(file.fd, at + MARKER_SIZE, view_of(slot, MARKER_SIZE, LABEL_AT))
+    except OSError as error:
+        raise wrap_error(file.failure(error)) from error
 
 
 class JournalSlot:
@@ -99,13 +82,14 @@ class JournalSlot:
         if len(self._room) != capacity:
             self._room = view_of(self._view, BATCH_AT, BATCH_AT + capacity)
         on_record = None
-        if (file := journal._unmapped) is not None:
-            at = len(journal._prefix) + self._start
+        if journal._is_unmapped:
+            file = journal._file
+            at = file.slots_at + self._start
             try:  # the id and the progress share a page, so a kill cannot revive the old records
                 write_cached(file.fd, at, view_of(self._view, 0, BATCH_AT))
             except OSError as error:
                 raise file.failure(error) from error
-            on_record = partial(file.write_record, at, self._view)
+            on_record = partial(_write_record, file, journal._wrap_error, at, self._view)
         self.builder = BatchBuilder(self._room, timestamp_ms, self._progress, checksum, on_record)
         self._in_use = True
         self._journal._in_use += 1
@@ -113,8 +97,8 @@ class JournalSlot:
     def _vacate(self) -> None:
         if self._in_use:
             free_slot(self._view)
-            if self._journal._unmapped is not None:
-                self._journal._free_in_file(self._start, self._sequence)
+            if self._journal._is_unmapped:
+                self._journal._file.mark_free(self._start, self._sequence)
             self._in_use = False
             self._journal._in_use -= 1
 
@@ -131,21 +115,16 @@ class Journal:
         limit: int,
         codec_id: int,
         settings: Mapping[str, int] | None = None,
-        wrap_error: Callable[[DiskError], Exception] | None = None,
+        wrap_error: _Wrap | None = None,
         fs: FileSystem | None = None,
     ) -> None:
-        self._fs = fs or FileSystem()
-        self._prefix = pack_settings(settings)  # the slots come after it
         self._wrap_error = wrap_error or _unchanged
-        self._unmapped: _UnmappedFile | None = None
-        self._has_voided = False
         self._id = int.from_bytes(os.urandom(8), "big") >> 1
-        self._directory = os.path.join(root, DIRECTORY)
+        self._file = JournalFile(fs or FileSystem(), root, self._id, pack_settings(settings))
+        self._is_unmapped = False
         self._limit = limit
         self._codec_id = codec_id
         self._sequence = 0
-        self.path = ""
-        self._lock_fd = -1
         self._view = memoryview(b"")
         #: The length of `_view`, which can be read with no critical section.
         self._mapped = 0
@@ -158,6 +137,10 @@ class Journal:
         # Two threads that grew the file at once would write zeros over each other's records.
         self._resizing = threads.Lock()
         self._closed = False
+
+    @property
+    def path(self) -> str:
+        return self._file.path
 
     def reserve(
         self, capacity: int, topic: str, partition: int, timestamp_ms: int, mark: int = 0
@@ -201,46 +184,22 @@ class Journal:
         """Sync erased slots. Call before each append: their records may have been sent again."""
         if self._has_disowned:
             self._has_disowned = False
-            with suppress(OSError, DiskError):  # the disk is failing, as the appends will report
-                sync_file(self._lock_fd)
-                if self._has_voided:
-                    self._fs.sync(self._directory)
+            self._file.sync()
 
     def close(self) -> None:
         """Remove the file, unless it holds records. Then it is left for the next writer."""
         with self._resizing:
             self._closed = True
-        if self._lock_fd >= 0:
-            if self._in_use:
-                self.sync_disowned()
-            else:
-                with suppress(OSError):  # whoever finds it will remove it
-                    remove_journal(self._fs, self.path)
-            self._fs.unlock(self._lock_fd)  # a child may still have the descriptor
+        if self._in_use:
+            self.sync_disowned()
+        self._file.unlock(remove=not self._in_use)
         self.abandon()
 
     def abandon(self) -> None:
         """Close without writing. In a forked child, the mapping still belongs to the parent."""
         self._closed = True
         self._resizing = threads.Lock()  # one of the parent's threads may have held it
-        self._close_file()
-
-    def _free_in_file(self, start: int, sequence: int) -> None:
-        """Mark a slot as free. If the disk is too full for that, say so with an empty file."""
-        if self._lock_fd >= 0:
-            try:
-                write_cached(self._lock_fd, len(self._prefix) + start, bytes(MARKER_SIZE))
-            except OSError:
-                self._has_voided = True
-                with suppress(OSError):
-                    self._fs.create(f"{self.path}.{sequence}{VOID}")
-
-    def _close_file(self) -> None:
-        if self._unmapped is not None:
-            self._unmapped.fd = -1  # builders must not write to the next file with this number
-        fd, self._lock_fd = self._lock_fd, -1
-        if fd >= 0:
-            os.close(fd)
+        self._file.close()
         self._free.clear()
         self._set_view(memoryview(b""))
 
@@ -273,15 +232,15 @@ class Journal:
                 with self._resizing:
                     self._grow(end)
             except OSError as error:
-                error.filename = error.filename or self.path or self._directory
-                raise disk_error(error) from error
+                raise self._file.failure(error) from error
         self._gaps[number] = end, gap_end
         with cython.critical_section(self):
             view = self._view
         return JournalSlot(self, start, view_of(view, start, end))
 
     def _find_gap(self, size: int, before: int) -> int:
-        for number, (start, end) in enumerate(self._gaps):
+        for number in range(len(self._gaps)):
+            start, end = self._gaps[number]
             if start + size <= min(end, before):
                 return number
         return -1
@@ -308,51 +267,12 @@ class Journal:
             self._gaps = joined
 
     def _grow(self, least: int) -> None:
-        if least <= self._mapped:
-            return
-        while self._lock_fd < 0:
-            self._create()
-        size = self._mapped
-        wanted = min(max(least, 2 * size), self._limit)
-        if self._unmapped is not None:
-            self._set_view(memoryview(mmap.mmap(-1, wanted, mmap.MAP_PRIVATE)))
-            return
-        # Not the lock's descriptor: mmap keeps a copy, which a forked child would inherit.
-        fd = os.open(self.path, os.O_RDWR | os.O_NOFOLLOW)
-        try:
-            skipped = len(self._prefix)
-            # Write real zeros: on a full disk, filling a hole through a mapping raises SIGBUS.
-            zeros = memoryview(bytes(min(wanted - size, _ZEROS_AT_A_TIME)))
-            try:
-                while size < wanted:
-                    size += os.pwrite(fd, zeros[: wanted - size], skipped + size)
-            except OSError:
-                if size < least:
-                    raise
-            # Older slots keep the older mapping.
-            self._set_view(memoryview(mmap.mmap(fd, skipped + size))[skipped:])
-        finally:
-            os.close(fd)
-
-    def _create(self) -> None:
-        path = os.path.join(self._directory, file_name(time.time_ns(), self._id))
-        with suppress(FileExistsError):
-            os.mkdir(self._directory, allowed_mode(os.path.dirname(self._directory)))
-        self._lock_fd = fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
-        try:
-            self._fs.wait_for_lock(fd)
-            if os.fstat(fd).st_nlink:  # zero if a sibling removed it before we locked it
-                write_cached(fd, 0, self._prefix)
-                if not overwrites_in_place(self._directory):
-                    self._unmapped = _UnmappedFile(fd, path, self._wrap_error)
-                self.path = path
-                return
-        except BaseException:
-            self._close_file()
-            with suppress(OSError):
-                remove_journal(self._fs, path)
-            raise
-        self._close_file()
+        if least > self._mapped:
+            view = self._file.grow(
+                self._mapped, least, min(max(least, 2 * self._mapped), self._limit)
+            )
+            self._is_unmapped = self._file.is_unmapped
+            self._set_view(view)  # older slots keep the older mapping
 
 
 def stamp(journal_id: int, sequence: int) -> tuple[int, int, int]:

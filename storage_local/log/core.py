@@ -22,9 +22,10 @@ from ..layouts.base import Buffers, Site
 from ..records.header import read_header
 from ..topics import MAX_PARTITIONS, Topic, check_number, check_topic_name, new_id, with_settings
 from .ends import End, Ends
-from .lock import LOCK_FILE, Watch, WriterLock
+from .lock import LOCK_FILE, WriterLock
 from .marker import write_marker
 from .read import LogReader, typed_errors
+from .watch import Watch
 
 Entry = tuple[str, int, Buffers]
 

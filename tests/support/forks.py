@@ -8,7 +8,12 @@ import threading
 import traceback
 import warnings
 
-_TRACED = "storage_local", "sdk.transport.local", "sdk.transport.deferred"
+_TRACED = (
+    "storage_local",
+    "sdk.transport.local",
+    "sdk.transport.appending",
+    "sdk.transport.deferred",
+)
 
 
 def fork(work):

@@ -26,9 +26,13 @@ class Rig:
         self.accumulator = Accumulator(config, limits, state, buffers, seed=1)
         self.dispatcher = Dispatcher(self.accumulator, config)
         self.awaiting_route = AwaitingRoute(self.accumulator)
-        routes = RouteTable(self.dispatcher.backoff)
+        routes = RouteTable(self.dispatcher.retries.backoff)
         self.expiry = Expiry(
-            self.accumulator, self.dispatcher, self.awaiting_route, routes, config.delivery_timeout
+            self.accumulator,
+            self.dispatcher.retries,
+            self.awaiting_route,
+            routes,
+            config.delivery_timeout,
         )
         self.budget = self.accumulator.budget
         self.topic = self.accumulator.add_topic("t")
@@ -60,7 +64,9 @@ class Rig:
 
     def fail(self, batches, now=0, retriable=True, may_be_written=False):
         for batch in batches:
-            self.dispatcher.failed(Failed([batch], "no luck", retriable, may_be_written), now)
+            self.dispatcher.retries.failed(
+                Failed([batch], "no luck", retriable, may_be_written), now
+            )
 
     def metrics(self):
         return self.accumulator.metrics.report(self.budget)

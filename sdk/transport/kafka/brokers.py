@@ -9,7 +9,8 @@ from storage_local.records.header import Bytes
 
 from ..base import connection_metrics
 from ..net.address import Address
-from ..net.channel import Broken, Poller
+from ..net.channel import Broken
+from ..net.poller import Poller
 from .connection import Connection
 from .failure import Failure, quoted
 from .protocol import Api

@@ -15,7 +15,8 @@ from attrs import evolve
 from storage_local.records.header import Bytes
 
 from ..net.address import Address
-from ..net.channel import Broken, Channel, HungUp, Poller
+from ..net.channel import Broken, Channel, HungUp
+from ..net.poller import Poller
 from .failure import Failure, broker_failure
 from .handshake import Handshake, Login, Step, handshake
 from .protocol import PRODUCE, Api, Versions

@@ -20,8 +20,8 @@ attempt may have stored it but no acknowledgement came. The rules are:
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
-from itertools import islice, pairwise
+from collections.abc import Callable, Sequence
+from itertools import islice
 from time import time
 from typing import NamedTuple, Protocol, Self
 
@@ -34,13 +34,12 @@ from storage_local.records.record import Record
 from ..net.address import Address
 from .cluster import Cluster
 from .connection import Connection
-from .encoding import Encoded, EncodedBytes, decode, encode
-from .failure import BAD_RECORDS, OUT_OF_SEQUENCE, TOO_LARGE, Code, Failure, refusal
+from .encoding import Encoded, EncodedBytes, encode
+from .failure import BAD_RECORDS, OUT_OF_SEQUENCE, TOO_LARGE, Code, Failure
 from .protocol import ProducerId
 from .settings import Settings
+from .splitting import split, split_refused, split_to_fit
 from .wire import PartitionResult
-
-_WITHOUT_DIGITS = str.maketrans("", "", "0123456789")
 
 SEQUENCES = 2**31
 LAST_EPOCH = 2**15 - 1
@@ -136,14 +135,6 @@ class Sendable:
         codec_id: int,
     ) -> Self:
         return cls.of_bytes(listener, record_ids, encode(records, codec_id))
-
-    def split(self, cuts: Iterable[int]) -> list["Sendable"]:
-        """Cut it before the records with these indexes, which rise."""
-        records, codec_id = decode(self.encoded)
-        return [
-            self.part(self.record_ids[start:end], records[start:end], codec_id)
-            for start, end in pairwise((0, *cuts, len(records)))
-        ]
 
     def part(
         self, record_ids: Sequence[int], records: Sequence[Record], codec_id: int
@@ -356,13 +347,8 @@ class PartitionSender:
 
     def _fit(self, batch: Sendable) -> Sendable:
         """Split the next batch until it is within the topic's limit, or is one record."""
-        while (count := len(batch.record_ids)) > 1:
-            parts = min(
-                math.ceil(len(batch.encoded.seal()) / self._topic_config.largest_batch), count
-            )
-            if parts < 2:
-                break
-            self._replace(self._next, batch.split(count * n // parts for n in range(1, parts)))
+        while parts := split_to_fit(batch, self._topic_config.largest_batch):
+            self._replace(self._next, parts)
             batch = self.batches[self._next]
         return batch
 
@@ -431,7 +417,7 @@ class PartitionSender:
     def _recover_in_transaction(self, head: Sendable, failure: Failure, now: float) -> bool:
         """Handle a failure that would otherwise start an epoch. Returns whether it was one."""
         stamped = [batch for batch in self.batches if batch.stamp is not None]
-        if failure.code in BAD_RECORDS and not any(batch.in_doubt for batch in stamped):
+        if failure.code in BAD_RECORDS and not [each for each in stamped if each.in_doubt]:
             assert head.stamp is not None
             self._sequence = head.stamp.sequence  # every use of these numbers has been refused
             for batch in stamped:
@@ -488,28 +474,16 @@ class PartitionSender:
 
     def _isolate(self, batch: Sendable, failure: Failure, now: float) -> None:
         """Split the first batch, so that only records that the broker cannot take will fail."""
-        count = len(batch.record_ids)
-        named = {index: why for index, why in failure.record_errors.items() if 0 <= index < count}
-        if count == 1:
+        if len(batch.record_ids) == 1:
             self._fail_head(failure, now)
-        elif named:
-            # Neighbours share a part if their reasons differ only in numbers, such as offsets.
-            kinds = {index: why.translate(_WITHOUT_DIGITS) for index, why in named.items()}
-            cuts = [index for index in range(1, count) if kinds.get(index) != kinds.get(index - 1)]
-            parts = batch.split(cuts)
-            for start, part in zip((0, *cuts), parts, strict=True):
-                if start in named:
-                    assert failure.code is not None
-                    part.refusal = refusal(
-                        f"Kafka refused a record for {self}", failure.code, named[start]
-                    )
+        elif parts := split_refused(batch, failure, str(self)):
             self._replace(0, parts)
         elif failure.code in TOO_LARGE:
             self._topic_config.largest_batch = min(
                 self._topic_config.largest_batch, len(batch.encoded.seal()) / 2
             )
         else:
-            self._replace(0, batch.split([count // 2]))
+            self._replace(0, split(batch, [len(batch.record_ids) // 2]))
 
     def _probe_answered(self, batch: Sendable, now: float) -> None:
         failure = batch.answer
@@ -536,7 +510,7 @@ class PartitionSender:
         """Settle batches as stored, if a later one's offset leaves room for them."""
         offset = self.acknowledged_end
         assert offset is not None
-        spare = later.base_offset - offset - sum(len(batch.record_ids) for batch in earlier)
+        spare = later.base_offset - offset - sum([len(batch.record_ids) for batch in earlier])
         is_duplicate = later.log_append_time >= 0 or not (
             spare or self._topic_config.marks_duplicates
         )

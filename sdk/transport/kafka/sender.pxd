@@ -1,6 +1,6 @@
 cimport cython
 
-from ..net.channel cimport Poller
+from ..net.poller cimport Poller
 from .partition cimport Sendable
 from .connection cimport Connection
 from .partition cimport PartitionSender

@@ -371,8 +371,9 @@ class KafkaSender:
         """Switch to a topic's successor and return the old batches, once none is in flight."""
         topic = self._topics[name]
         assert topic.successor
-        if any(partition.in_flight for partition in topic.partitions.values()):
-            return
+        for partition in topic.partitions.values():
+            if partition.in_flight:
+                return
         self._topics[name] = _Topic(topic.successor)
         if self._coordinator is not None:
             self._coordinator.topic_replaced(name)

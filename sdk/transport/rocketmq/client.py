@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from ...accumulator.events import Event
 from ..base import Probe, connection_metrics
 from ..net.address import Address
-from ..net.channel import Poller
+from ..net.poller import Poller
 from .name_servers import NameServerClient
 from .probing import start_probe
 from .remoting import Command, Connection, receive_all, send_all

@@ -12,7 +12,8 @@ from typing import Generic, NamedTuple, TypeVar
 
 from ...accumulator.events import Event, Routed, RouteFailed
 from ..net.address import Address
-from ..net.channel import Broken, Poller
+from ..net.channel import Broken
+from ..net.poller import Poller
 from .remoting import Call, Command, Connection, RequestCode, ResponseCode, pack_fields
 from .routes import TEMPLATE_TOPIC, RouteData, TopicRoute, parse_brokers, parse_route, send_fields
 from .settings import Settings

@@ -17,7 +17,8 @@ from math import inf
 from storage_local.records.header import Bytes
 
 from ..net.address import Address
-from ..net.channel import Broken, Channel, Cipher, HungUp, Poller
+from ..net.channel import Broken, Channel, Cipher, HungUp
+from ..net.poller import Poller
 from .packing import pack_field, pack_frame, scan_send_response, unpack_fields
 
 MAX_FRAME_SIZE = 16 << 20

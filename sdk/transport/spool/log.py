@@ -38,6 +38,7 @@ from ..kafka.encoding import encode
 from ..kafka.failure import BAD_RECORDS, Failure
 from ..kafka.partition import SEQUENCES, BatchListener, Sendable, Stamp
 from ..kafka.settings import REMEMBERED_BATCHES
+from ..kafka.splitting import split
 from .directory import UNKNOWN, Generation, Position, Slot, SpoolDirectory
 from .refusals import Refusals
 from .upstream import Partition, Sender, log_name
@@ -257,7 +258,7 @@ class Progress:
             if batch.record_ids[count - 1] + 1 != end or saved.producer is None:
                 self._restoring.clear()  # these are not the records that were sent
                 break
-            part, *rest = batch.split([count]) if count < len(batch.record_ids) else [batch]
+            part, *rest = split(batch, [count]) if count < len(batch.record_ids) else [batch]
             part.stamp, part.in_doubt = Stamp(saved.producer, sequence), True
             self._stamped.append(part)
             parts.append(part)

@@ -31,6 +31,7 @@ from ...topics import Topic, is_topic_name
 from ..base import Buffers
 from ..segment import Framing, age_start_after
 from .packing import ENTRY_FORMAT, MAGIC, UNIT_FORMAT, has_header, pack_header, pack_unit, read_unit
+from .table import pack_table, unpack_table
 
 #: The body is a record batch.
 BATCH = 0
@@ -150,8 +151,6 @@ _unit_size = itemgetter(SIZE)
 NO_TIMESTAMP = -(2**63)
 _WORTH_READING_PAST = 4096  # reading this much of other queues is cheaper than a second read
 
-_TOPIC = struct.Struct(">QIB")  # id, queue count, name size; then the name and the queues
-_QUEUE = struct.Struct(">iqqqq")  # partition, batches, next offset, largest timestamp, bytes
 _HEX_ID = re.compile(r"[0-9a-f]{16}")
 
 
@@ -245,17 +244,13 @@ class QueueTable:
         self.topics: dict[str, tuple[int, dict[int, Queue]]] = {}
 
     def __iter__(self) -> Iterator[Queue]:
-        for _, queues in self.topics.values():
-            yield from queues.values()
+        return iter([queue for _, queues in self.topics.values() for queue in queues.values()])
 
     def copy(self) -> "QueueTable":
         copy = QueueTable()
         for name, (topic_id, queues) in self.topics.items():
             copy.topics[name] = topic_id, {n: queue.copy() for n, queue in queues.items()}
         return copy
-
-    def queue_count(self) -> int:
-        return sum(len(queues) for _, queues in self.topics.values())
 
     def id_of(self, topic: Topic) -> int:
         """Return the id in a topic's entries. A topic that lost its settings keeps its old id."""
@@ -315,32 +310,12 @@ class QueueTable:
             queue.skip_to(theirs.count, theirs.offset)
 
     def encode(self) -> bytes:
-        parts = []
-        for name, (topic_id, queues) in self.topics.items():
-            parts += [_TOPIC.pack(topic_id, len(queues), len(name)), name.encode()]
-            parts += [
-                _QUEUE.pack(q.partition, q.count, q.offset, q.newest, q.size)
-                for q in queues.values()
-            ]
-        return b"".join(parts)
+        return pack_table(self.topics)
 
     @staticmethod
     def decode(data: bytes | memoryview) -> "QueueTable | None":
-        queue_table, at = QueueTable(), 0
-        try:
-            while at < len(data):
-                topic_id, count, name_size = _TOPIC.unpack_from(data, at)
-                start = at + _TOPIC.size + name_size
-                name = str(data[start - name_size : start], "ascii")
-                at = start + count * _QUEUE.size
-                if at > len(data) or not is_topic_name(name):  # it becomes part of a path
-                    return None
-                for partition, *totals in _QUEUE.iter_unpack(data[start:at]):
-                    queue = queue_table.open(name, topic_id, partition)
-                    queue.count, queue.offset, queue.newest, queue.size = totals
-        except (struct.error, UnicodeDecodeError):
-            return None
-        return queue_table
+        table = QueueTable()
+        return table if unpack_table(data, table.open) else None
 
 
 OFFSETS_PER_SLOT = 256

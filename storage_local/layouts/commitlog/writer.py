@@ -88,7 +88,7 @@ class LogWriter:
         enough_for = max(tail.unindexed // _ENTRIES_PER_QUEUE, size // _BYTES_PER_QUEUE)
         if enough_for < self._queue_count:  # counting takes a step for each topic
             return False
-        self._queue_count = tail.queue_table.queue_count()
+        self._queue_count = len(list(tail.queue_table))
         return enough_for >= self._queue_count
 
     def write_indexes(self) -> None:

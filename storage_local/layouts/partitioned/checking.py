@@ -14,7 +14,8 @@ from ...records.header import MAX_BATCH_SIZE, Bytes, read_header
 from ..base import Finding, Report, Site, StoredBatch, verify_batch
 from ..framing import stand_ins, with_restored_header
 from ..segment import Edit, set_aside, splice
-from .index import NO_TIMESTAMP, OFFSET_ENTRY, TIME_ENTRY, Indexer, IndexFile
+from .index import NO_TIMESTAMP, OFFSET_ENTRY, TIME_ENTRY, IndexFile
+from .indexer import Indexer
 from .reader import INDEX_NAME, Listing, Partition, gap_problem
 from .segment import BadRange, Place, Segment
 from .writer import rebuild_indexes

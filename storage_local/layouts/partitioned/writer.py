@@ -13,7 +13,8 @@ from ...records.header import Summary
 from ...topics import INT64_MAX, Topic
 from ..base import Buffers, Site, StoredBatch
 from ..segment import age_start_of, cut_tail, rewrite_tail, roll_back, warn
-from .index import NO_TIMESTAMP, OFFSET_ENTRY, TIME_ENTRY, Indexer, IndexFile
+from .index import NO_TIMESTAMP, OFFSET_ENTRY, TIME_ENTRY, IndexFile
+from .indexer import Indexer
 from .reader import Partition
 from .segment import Place, Segment
 

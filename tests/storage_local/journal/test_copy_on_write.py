@@ -11,6 +11,7 @@ from crc32c import crc32c
 
 from sdk import Producer, TargetError
 from storage_local import open_store
+from storage_local.journal import file as journal_file
 from storage_local.journal import writer
 from storage_local.journal.writer import Journal
 from storage_local.records import builder
@@ -33,7 +34,8 @@ def disk(monkeypatch):
         real(*arguments)
 
     write.full = False
-    monkeypatch.setattr(writer, "overwrites_in_place", lambda _: False)
+    monkeypatch.setattr(journal_file, "overwrites_in_place", lambda _: False)
+    monkeypatch.setattr(journal_file, "write_cached", write)
     monkeypatch.setattr(writer, "write_cached", write)
     return write
 

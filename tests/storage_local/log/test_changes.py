@@ -7,7 +7,7 @@ import pytest
 
 from storage_local import open_store
 from storage_local.journal.writer import Journal
-from storage_local.log import lock as changes
+from storage_local.log import watch as changes
 from storage_local.records.builder import encode_headers
 from tests.support.faults import Death, FaultyFileSystem, once
 from tests.support.programs import run

@@ -8,7 +8,8 @@ import pytest
 
 from sdk import Producer
 from sdk.transport.net.address import Address
-from sdk.transport.net.channel import Broken, Channel, Poller
+from sdk.transport.net.channel import Broken, Channel
+from sdk.transport.net.poller import Poller
 from tests.support.kafka_fake import FakeKafka
 from tests.support.rocketmq_fake import FakeCluster
 

@@ -5,7 +5,8 @@ import time
 import pytest
 
 from sdk.transport.net.address import Address
-from sdk.transport.net.channel import Broken, Channel, Poller
+from sdk.transport.net.channel import Broken, Channel
+from sdk.transport.net.poller import Poller
 
 
 @pytest.fixture

@@ -7,7 +7,8 @@ import pytest
 
 from sdk.transport.net import selector as module
 from sdk.transport.net.address import Address
-from sdk.transport.net.channel import Channel, Poller
+from sdk.transport.net.channel import Channel
+from sdk.transport.net.poller import Poller
 from tests.support.programs import eventually
 from tests.support.twins import each_twin
 

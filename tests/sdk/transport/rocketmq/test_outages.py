@@ -11,7 +11,8 @@ import pytest
 from sdk.accumulator.events import Routed, RouteFailed
 from sdk.config.producer import build_config
 from sdk.transport.net.address import Address
-from sdk.transport.net.channel import Connector, Poller
+from sdk.transport.net.connector import Connector
+from sdk.transport.net.poller import Poller
 from sdk.transport.rocketmq.remoting import Call, Connection, pack_fields
 from sdk.transport.rocketmq.transport import RocketMQTransport
 from tests.support import programs

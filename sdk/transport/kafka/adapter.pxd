@@ -7,7 +7,7 @@ from .partition cimport Sendable
 from .sender cimport KafkaSender
 
 
-cdef class _EngineAdapter(Loan):
+cdef class EngineAdapter(Loan):
     cdef readonly KafkaSender sender
     cdef object _retries
     cdef list _events, _deferred
@@ -27,7 +27,7 @@ cdef class _EngineAdapter(Loan):
 
 @cython.final
 cdef class _EngineBatch:
-    cdef ProducerBatch _batch
+    cdef readonly ProducerBatch batch
     cdef list _events
     cdef object _retries
     cdef Py_ssize_t _unsettled
