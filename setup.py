@@ -13,6 +13,9 @@ import gc
 import os
 import sys
 import warnings
+from collections.abc import Iterator
+from concurrent.futures import Executor, ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from sysconfig import get_config_var
 
@@ -103,6 +106,25 @@ def _runs_per_record(extension: Extension) -> bool:
     return extension.name in PER_RECORD or not is_python
 
 
+def _generate_c(modules: list[Extension], pool: Executor) -> Iterator[list[Extension]]:
+    """Start Cython. That is done late, since pip also runs this file just to ask for metadata."""
+    from Cython.Build import cythonize
+
+    for path in C_DIRECTORY.rglob("*.c"):  # Cython does not notice a change of DIRECTIVES
+        if path.stat().st_mtime < Path("setup.py").stat().st_mtime:
+            path.unlink()
+    (C_DIRECTORY / SHARED.replace(".", "/")).parent.mkdir(parents=True, exist_ok=True)
+    translate = partial(
+        cythonize,
+        build_dir=str(C_DIRECTORY),
+        compiler_directives=DIRECTIVES,
+        shared_utility_qualified_name=SHARED,
+        shared_utility_features_disabled=["MemoryView", "AutoPickle"],
+    )
+    # Not cythonize's own `nthreads`, which leaves all cores but one idle for two seconds.
+    return pool.map(translate, modules)
+
+
 class BuildAllOrNothing(build_ext):
     """Compiled modules share C structs, so a partial build could not be imported."""
 
@@ -131,18 +153,26 @@ class BuildAllOrNothing(build_ext):
                     path.unlink()
 
     def build_extensions(self) -> None:
+        # Cython makes many objects, and little garbage.
+        pool = ProcessPoolExecutor(self.parallel, initializer=gc.set_threshold, initargs=(10**6,))
         try:
-            self._use_gcc_flags()
-        except CCompilerError:  # another compiler keeps FLAGS, and none fails before Cython's work
-            self._compile_header("probe", [])
-        self._generate_c()
+            generated = _generate_c(self.extensions, pool)
+            self._choose_flags()  # meanwhile; with no compiler, this ends Cython's work early
+            for extension, (translated,) in zip(self.extensions, generated, strict=True):
+                extension.sources, extension.depends = translated.sources, translated.depends
+        finally:
+            pool.shutdown(cancel_futures=True)
         # The largest start first, so that no core idles at the end.
         self.extensions.sort(key=lambda each: os.path.getsize(each.sources[0]), reverse=True)
         super().build_extensions()
 
-    def _use_gcc_flags(self) -> None:
-        per_record = self._precompile("per_record", PER_RECORD_FLAGS)
-        per_batch = self._precompile("per_batch", PER_BATCH_FLAGS)
+    def _choose_flags(self) -> None:
+        try:
+            per_record = self._precompile("per_record", PER_RECORD_FLAGS)
+            per_batch = self._precompile("per_batch", PER_BATCH_FLAGS)
+        except CCompilerError:
+            self._compile_header("probe", [])
+            return  # a compiler that is not GCC keeps FLAGS
         for each in self.extensions:
             each.extra_compile_args = per_record if _runs_per_record(each) else per_batch
 
@@ -162,28 +192,6 @@ class BuildAllOrNothing(build_ext):
             [str(source)], self.build_temp, extra_preargs=["-x", language], extra_postargs=flags
         )
         return Path(output)
-
-    def _generate_c(self) -> None:
-        """Run Cython. That is done here, since pip also runs this file just to ask for metadata."""
-        from Cython.Build import cythonize
-
-        gc.set_threshold(100_000)  # Cython makes many objects, and little garbage
-        for path in C_DIRECTORY.rglob("*.c"):  # Cython does not notice a change of DIRECTIVES
-            if path.stat().st_mtime < Path("setup.py").stat().st_mtime:
-                path.unlink()
-        (C_DIRECTORY / SHARED.replace(".", "/")).parent.mkdir(parents=True, exist_ok=True)
-        generated = cythonize(
-            self.extensions,
-            build_dir=str(C_DIRECTORY),
-            compiler_directives=DIRECTIVES,
-            nthreads=self.parallel,
-            shared_utility_qualified_name=SHARED,
-            shared_utility_features_disabled=["MemoryView", "AutoPickle"],
-        )
-        by_name = {each.name: each for each in generated}
-        for extension in self.extensions:
-            extension.sources = by_name[extension.name].sources
-            extension.depends = by_name[extension.name].depends
 
 
 if __name__ == "__main__":  # Cython's worker processes may import this file
