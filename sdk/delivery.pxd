@@ -16,6 +16,8 @@ cdef class Delivery:
     @cython.locals(state=ProducerState, deadline=double)
     cdef _await_outcome(self, timeout)
     cdef _mark_seen(self)
+    cdef _own_watch(self)
+    cdef _refuse_inherited(self)
 
 
 cdef bint _is_from_asyncio_wait(fn) except -1

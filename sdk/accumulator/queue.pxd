@@ -80,3 +80,9 @@ cdef class Topic:
     cdef BatchQueue _next_sticky(self)
     cdef BatchQueue _unpinned(self, queue)
     cdef tuple _identity(self, queue, pinned)
+    cdef _retire_batch_queues(self)
+    cdef _set_batch_queue(self, queue, bint pinned)
+    cdef _find_healthy(self, queues, avoided)
+
+
+cdef _available_outside(queues, brokers)

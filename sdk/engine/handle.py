@@ -18,7 +18,7 @@ from ..transport.targets import Target, transport_opener
 from . import closing, process
 from .engine import Engine
 from .send import RecordValidator
-from .sender import Sender
+from .sender_thread import SenderThread
 from .serializers import is_async_serializer, serializers_for
 
 _LOOK_AT_LOCK_EVERY = 0.001
@@ -67,7 +67,7 @@ class EngineHandle:
         state = engine.state
         state.callbacks.loop = self._loop
         state.callbacks.is_all_on_loop = self.config.callbacks_on_loop
-        sender = Sender(engine)
+        sender = SenderThread(engine)
         engine.transport.attach(
             ProducerContext(
                 lambda: engine.accepting,

@@ -28,6 +28,7 @@ cdef class RecordValidator:
     cdef PreparedRecord _measured(
         self, str topic, bytes value, bytes key, list pairs, long long timestamp_ms
     )
+    cdef _too_large(self, size)
 
 
 cdef bytes _serialized(data, serializer, name)
@@ -55,3 +56,7 @@ cdef class AsyncSend:
 
     cpdef bint _journal_has_room(self, PreparedRecord record) except -1
     cpdef bint _turn_is_over(self) except -1
+
+
+cdef _tag_bytes(tag)
+cdef _not_unicode(name, error)

@@ -17,12 +17,12 @@ cdef class Sender:
     cdef Clock _clock
     cdef CallbackThread _callbacks
     cdef Loan _loan
-    cdef object _transport, _watchdog_off, _callers_error
+    cdef object _transport, _callers_error
     cdef double _last_retry, _next_warning, _next_turn, _next_yield, _callers_share
     cdef bint _has_shipped, _has_run
 
     @cython.locals(engine=Engine, due=double, idle_waiters=Py_ssize_t)
-    cpdef run_once(self, events)
+    cdef run_once(self, events)
     cdef _notice(self, event)
     @cython.locals(now=double)
     cpdef _help_after_send(self)
@@ -34,8 +34,10 @@ cdef class Sender:
     cpdef _yield_to_sender(self)
     @cython.locals(now=double)
     cdef _give_way(self, double began)
+    cdef _warn_of_retry(self, reason)
 
 
 cdef bint _has_greenlets() except -1
 @cython.locals(lock=Mutex)
 cpdef _spin(Completion completion, double timeout)
+cdef _has_gil()

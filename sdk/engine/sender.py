@@ -20,10 +20,9 @@ from storage_local.io import greenlets, threads
 from storage_local.records.codecs import get_codec
 
 from ..accumulator.events import Delivered, Event, Failed, Retrying, Routed, RouteFailed
-from ..runtime.aside import SENDER, log_aside, set_store_warnings_aside
+from ..runtime.aside import log_aside
 from ..runtime.completion import Completion
 from ..runtime.primitives import Waker, has_stack_room
-from . import process
 from .engine import TIME_TO_WAKE, Engine
 
 try:
@@ -31,7 +30,6 @@ try:
 except ImportError:
     from storage_local.io import uncompiled as cython
 
-_log = logging.getLogger("forebay")
 _modules = sys.modules
 
 _LONGEST_POLL = 3600.0
@@ -39,7 +37,6 @@ _LONGEST_POLL = 3600.0
 _LONGEST_LOAN = 0.005
 # A sending thread looks for answers, or gives up the GIL, no more often than this.
 _LEAST_GAP = 0.00025
-_WATCHDOG_DELAY = 0.05
 _SECONDS_BETWEEN_WARNINGS = 30.0
 
 
@@ -49,7 +46,6 @@ class Sender:
         self._clock = engine.clock
         self._transport = transport = engine.transport
         self._callbacks = engine.state.callbacks
-        self._watchdog_off = threads.Event()
         self._last_retry = self._next_warning = -inf
         #: What a caller's turn raised. The turn is half done, so the sender must not go on.
         self._callers_error: BaseException | None = None
@@ -71,9 +67,11 @@ class Sender:
         elif transport.limits.routes_are_local:
             engine.state.await_answer = _spin
 
-    def start(self) -> None:
-        threads.Thread(SENDER, self._run).start()
-        threads.Thread("forebay-watchdog", self._watch).start()
+    def run(self) -> None:
+        """Take turns until the producer has closed."""
+        events: Sequence[Event] | None = ()
+        while events is not None:
+            events = self.run_once(events)
 
     def run_once(self, events: Sequence[Event]) -> Sequence[Event] | None:
         """Take one turn. Returns the transport's next events, or None when it must end."""
@@ -103,35 +101,6 @@ class Sender:
                 engine.idle_waiters.pop(0).set()
         return events
 
-    def _run(self) -> None:
-        set_store_warnings_aside()
-        engine = self._engine
-        try:
-            try:
-                events: Sequence[Event] | None = ()
-                while events is not None:
-                    events = self.run_once(events)
-            except BaseException as error:
-                self._die(error)
-            finally:
-                self._watchdog_off.set()
-                self._transport.close()
-        except Exception:
-            _log.exception("cannot close the target")
-        finally:
-            process.report_loss(engine.sender_ended())
-            if engine.is_unattended:
-                engine.on_closed()
-            engine.stopped.set()
-            for idle in engine.idle_waiters:
-                idle.set()
-
-    def _die(self, error: BaseException) -> None:
-        self._engine.failure, self._engine.accepting = error, False
-        traceback = error.__traceback__
-        self._engine.abort(f"the sender has died: {error!r}", error)
-        _log.error("the sender has died", exc_info=error.with_traceback(traceback))
-
     def _notice(self, event: Event) -> None:
         """Do what an event needs before the lock is taken: it may run selectors or log handlers."""
         if isinstance(event, Routed):
@@ -152,12 +121,6 @@ class Sender:
         if now >= self._next_warning:
             self._next_warning = now + _SECONDS_BETWEEN_WARNINGS
             log_aside(logging.WARNING, "still retrying: %s", reason)
-
-    def _watch(self) -> None:
-        """Enforce `delivery_timeout_ms` even while the sender is stuck, as on a stalled disk."""
-        pause = self._engine.config.delivery_timeout
-        while not self._watchdog_off.wait(min(pause + _WATCHDOG_DELAY, _LONGEST_POLL)):
-            pause = self._engine.expire_overdue(_WATCHDOG_DELAY / 2)
 
     # The rest runs on callers' threads.
 

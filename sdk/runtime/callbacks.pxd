@@ -30,6 +30,8 @@ cdef class CallbackThread:
     @cython.locals(called=Py_ssize_t)
     cpdef _run_group(self, CallbackGroup group)
     cdef _refund_called(self, CallbackGroup group)
+    cdef _hand_to_loop(self, CallbackGroup group, unfinished)
+    cdef _abandon(self, unfinished)
 
 
 cdef _if_coroutine(result)

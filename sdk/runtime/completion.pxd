@@ -51,3 +51,6 @@ cdef class Completion:
     cpdef charge_callbacks(self, long long record_size)
     cdef hand_over(self, Completion heir)
     cdef _announce(self)
+    cdef _expect_look(self)
+    cdef _note_unseen(self, error, record_count)
+    cdef _announce_failures(self)

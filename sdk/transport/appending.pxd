@@ -8,3 +8,4 @@ from ..accumulator.events cimport Delivered
 
 @cython.locals(batch=ProducerBatch, slot=JournalSlot, mark=int)
 cdef list _seal(batches, Journal journal)
+cdef _failed(batches, error)

@@ -12,3 +12,7 @@ cdef class WriterLock:
     cdef bint _reopen
 
     cdef _lock_file(self)
+    cdef _take_over(self, found)
+    cdef _write_stamp(self, stamp)
+    cdef _empty_file(self, error)
+    cdef _close_file(self)

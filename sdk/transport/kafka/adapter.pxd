@@ -23,6 +23,7 @@ cdef class EngineAdapter(Loan):
     @cython.locals(first=ProducerBatch)
     cdef _hand_over(self, shipment)
     cdef _take_events(self)
+    cdef _place_again(self, route, old_partition, Sendable batch)
 
 
 @cython.final
@@ -36,6 +37,7 @@ cdef class _EngineBatch:
     cpdef on_send(self, Sendable part)
     @cython.locals(batch=ProducerBatch)
     cpdef on_stored(self, Sendable part, partition, offset, appended_ms)
+    cdef _settle(self, event)
 
 
 cdef Sendable _sendable(ProducerBatch batch, list events, retries)

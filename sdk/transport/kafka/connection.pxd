@@ -44,3 +44,8 @@ cdef class Connection:
     cdef _write_unsent(self, double now)
     cdef _take_reply(self, Reader reply, double now)
     cdef _mark_answered(self, double now)
+    cdef _time_out(self)
+    cdef _open(self, login, double now)
+    cdef _write_step(self, step)
+    cdef _continue_handshake(self, steps, Reader reply, double now)
+    cdef _explain(self, error)

@@ -57,6 +57,7 @@ cdef class KafkaSender:
     cdef double _watch_silence(self, Connection connection, double now) except? -1
     @cython.locals(topic=_Topic)
     cdef _answered(self, PartitionSender partition, Sendable batch, answer, double now)
+    cdef _replace_topic(self, name)
 
 
 @cython.final
@@ -78,3 +79,4 @@ cdef class _Produce:
     cpdef bint answered_fast(self, Reader reply, int version, double now) except -1
     @cython.locals(partition=PartitionSender, results=list, by_partition=dict)
     cdef tuple _read(self, Reader reply, int version)
+    cdef _refusal(self, PartitionSender partition, PartitionResult result)

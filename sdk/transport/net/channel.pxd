@@ -27,3 +27,10 @@ cdef class Channel:
     cdef _receive(self)
     cdef _keep(self, bytes data)
     cdef _join(self)
+    cdef _connect(self)
+    cdef _encrypt(self, cipher)
+    cdef _describe_hang_up(self)
+    cdef _describe_oversize(self, size)
+
+
+cdef _dropped(error)

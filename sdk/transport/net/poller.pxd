@@ -40,3 +40,4 @@ cdef class Poller:
     cdef bint _apply_events(self, list changes) except -1
     @cython.locals(selector=Selector)
     cpdef wake(self)
+    cdef _time_to_next_timer(self)

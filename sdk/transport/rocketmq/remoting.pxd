@@ -73,6 +73,9 @@ cdef class Connection:
     cdef _flush(self, channel)
     @cython.locals(call=Call, command=Command)
     cdef _dispatch(self, frame)
+    cdef _connect(self, double now)
+    cdef _timed_out(self, channel)
+    cdef _fail(self, error, double now)
 
 
 @cython.locals(connection=Connection)

@@ -46,6 +46,10 @@ cdef class SendRequest(Call):
     cdef _keep_what_fits(self, list bodies, list properties, Py_ssize_t size)
     cpdef on_stored(self, status, offset, bytes offset_ids)
     cpdef on_response(self, Command response)
+    cdef _malformed(self, what)
+    cdef _refused(self, Command response)
+    cdef _halve(self, refusal)
+    cdef _explain(self, what)
 
 
 @cython.locals(
@@ -56,3 +60,4 @@ cpdef list encode_properties(list records, list ids, long long born_ms)
 cdef Py_ssize_t _count_fitting(
     list bodies, list properties, Py_ssize_t overhead, Py_ssize_t limit
 ) except -1
+cdef _compressed(bodies, flags, settings)
