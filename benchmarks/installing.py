@@ -9,10 +9,11 @@ from pathlib import Path
 from .harness import ROOT, argument_parser, children_cpu_seconds, print_table
 
 
-def first_command() -> tuple[float, float]:
+def first_command(commit: str) -> tuple[float, float]:
     """Return the seconds that it took, and its CPU seconds."""
     with tempfile.TemporaryDirectory() as clone:
         subprocess.run(["git", "clone", "-q", ROOT, clone], check=True)
+        subprocess.run(["git", "checkout", "-q", commit], cwd=clone, check=True)
         lines = Path(clone, "README.md").read_text().splitlines()
         command = next(line for line in lines if line.startswith("python3 "))
         began, cpu = time.perf_counter(), children_cpu_seconds()
@@ -24,8 +25,19 @@ def first_command() -> tuple[float, float]:
     return figures
 
 
+def summary(runs: list[tuple[float, float]]) -> list[str]:
+    seconds, cpu = zip(*runs, strict=True)
+    figures = statistics.median(seconds), min(seconds), max(seconds), statistics.median(cpu)
+    return [f"{each:.1f}" for each in figures]
+
+
 if __name__ == "__main__":
-    runs = argument_parser(__doc__, records=0, runs=5).parse_args().runs
-    seconds, cpu = zip(*(first_command() for _ in range(runs)), strict=True)
-    row = statistics.median(seconds), min(seconds), max(seconds), statistics.median(cpu)
-    print_table(["Median, s", "Fastest", "Slowest", "CPU, s"], [[f"{each:.1f}" for each in row]])
+    parser = argument_parser(__doc__, records=0, runs=5)
+    parser.add_argument("--beside", nargs="*", default=[], help="other commits, timed in turn")
+    arguments = parser.parse_args()
+    runs: dict[str, list[tuple[float, float]]] = {each: [] for each in ("HEAD", *arguments.beside)}
+    for _ in range(arguments.runs):
+        for commit, figures in runs.items():
+            figures.append(first_command(commit))
+    rows = [[commit, *summary(figures)] for commit, figures in runs.items()]
+    print_table(["Commit", "Median, s", "Fastest", "Slowest", "CPU, s"], rows)
