@@ -12,7 +12,6 @@ from .log.core import Log
 from .records.header import crc32c
 from .topics import Topic
 
-SETTINGS = SPOOL_SETTINGS
 POSITIONS = "spool/positions"
 #: Under POSITIONS. A store that is not a spool has a directory of positions here for each cluster.
 CLUSTERS = "clusters"
@@ -24,7 +23,7 @@ _START = struct.Struct(">B8s8sq")  # format; fingerprints of the topic and the c
 
 
 def is_spool(root: str | os.PathLike[str]) -> bool:
-    return os.path.exists(os.path.join(root, SETTINGS))
+    return os.path.exists(os.path.join(root, SPOOL_SETTINGS))
 
 
 def is_forwarded(topic: Topic) -> bool:
@@ -54,7 +53,7 @@ def saved_offset(log: Log, name: str, partition: int) -> int:
 def first_offset_needed(log: Log, name: str, partition: int) -> int | None:
     """In a spool, return the first offset that is not forwarded, or 0 if no position is intact."""
     site = log.site
-    if site.fs.size(os.path.join(site.root, SETTINGS)) is None:
+    if site.fs.size(os.path.join(site.root, SPOOL_SETTINGS)) is None:
         return None
     if not is_forwarded(log.topic(name)):
         return None

@@ -20,13 +20,12 @@ from storage_local.forwarding import (
     CLUSTERS,
     POSITION_SIZE,
     POSITIONS,
-    SETTINGS,
     fingerprint,
     is_forwarded,
     is_sound_position,
     is_spool,
 )
-from storage_local.io.fs import FileSystem, restrict, write_error
+from storage_local.io.fs import SPOOL_SETTINGS, FileSystem, restrict, write_error
 from storage_local.log.marker import MARKER, make_directories
 from storage_local.log.read import typed_errors
 from storage_local.records.header import crc32c
@@ -136,10 +135,8 @@ def prepare_spool(root: str) -> None:
     if is_spool(root):
         return
     if os.path.isdir(root) and not os.listdir(root):
-        # A group that may write is meant to share the spool.
         with suppress(PermissionError):  # it is another user's
-            is_shared = os.stat(root).st_mode & stat.S_IWGRP
-            restrict(os.path.realpath(root), 0o770 if is_shared else 0o700)
+            restrict(os.path.realpath(root), _allowed_in(os.stat(root).st_mode))
     with open_store(root, create=False) as store:
         names = [topic.name for topic in store.topics()]
     if is_spool(root):  # another producer has made it one meanwhile
@@ -152,15 +149,20 @@ def prepare_spool(root: str) -> None:
     _close_subdirectories(root)
 
 
+def _allowed_in(mode: int) -> int:
+    """The mode for a spool in a directory of this mode. A group that may write is to share it."""
+    # Anyone may write to /tmp, so that does not invite a group. Its setgid bit would.
+    is_shared = mode & stat.S_IWGRP and (mode & stat.S_ISGID or not mode & stat.S_IWOTH)
+    return 0o770 if is_shared else 0o700
+
+
 def _close_subdirectories(root: str) -> None:
     """Keep other users out of a new spool whose directory stays open to them.
 
     This makes `spool/` private. The other directories copy its mode: see `allowed_mode`.
     """
     mode = os.stat(root).st_mode
-    # Anyone may write to /tmp, so that does not invite a group. Its setgid bit would.
-    is_shared = mode & stat.S_IWGRP and (mode & stat.S_ISGID or not mode & stat.S_IWOTH)
-    allowed = 0o770 if is_shared else 0o700
+    allowed = _allowed_in(mode)
     if not mode & 0o777 & ~allowed:
         return
     for name in sorted(_SUBDIRECTORIES.intersection(os.listdir(root))):
@@ -182,7 +184,7 @@ class SpoolDirectory:
         self.cluster_id = cluster_id
         self.fs: FileSystem = store.log.site.fs
         self.path = os.path.join(store.path, "spool")
-        self._settings = os.path.join(store.path, SETTINGS)
+        self._settings = os.path.join(store.path, SPOOL_SETTINGS)
         self._positions = self._shared_positions = os.path.join(store.path, POSITIONS)
         self.lock_path = os.path.join(self.path, "forwarder.lock")
         self.cluster_path = os.path.join(self.path, "cluster.json")

@@ -91,7 +91,9 @@ def test_a_spool_does_not_become_a_store(fake, tmp_path):
         Producer(tmp_path)
 
 
-@pytest.mark.parametrize(("before", "after"), [(None, 0o700), (0o755, 0o700), (0o775, 0o770)])
+@pytest.mark.parametrize(
+    ("before", "after"), [(None, 0o700), (0o755, 0o700), (0o775, 0o770), (0o777, 0o700)]
+)
 def test_a_new_spool_is_closed_to_other_users(fake, tmp_path, before, after):
     spool = tmp_path / "spool"
     if before:
