@@ -11,6 +11,7 @@ With FOREBAY_REQUIRE_COMPILED=1, a build that cannot compile fails.
 
 import gc
 import os
+import re
 import sys
 import warnings
 from collections.abc import Iterator
@@ -80,6 +81,12 @@ PER_BATCH_FLAGS = """
     -fno-tree-dominator-opts -fno-tree-dse -fno-tree-loop-optimize
 """
 
+# A line of a `.pxd` that names functions, or a class's methods, which seldom run.
+COLD_LIST = re.compile(r"^# cold(?: in (\w+))?: (.+)", re.MULTILINE)
+
+# The last two: there is no Cython, or the system cannot make a pool of processes.
+CANNOT_BUILD = CCompilerError, ExecError, PlatformError, OSError, ImportError, NotImplementedError
+
 PYTHON_HEADER = """
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
@@ -125,6 +132,15 @@ def _generate_c(modules: list[Extension], pool: Executor) -> Iterator[list[Exten
     return pool.map(translate, modules)
 
 
+def _mark_cold(pxd: Path, c_file: Path) -> None:
+    """Have the functions that a `.pxd` lists as cold compiled as code that runs at import is."""
+    lists = COLD_LIST.findall(pxd.read_text()) if pxd.exists() else []
+    names = [rf"{owner or pxd.stem}_\d*{name}" for owner, line in lists for name in line.split()]
+    heading = rf"\nstatic (?=(int |PyObject \*)__pyx_(f|pf|pw)_\w*\d({'|'.join(names)})\()"
+    if names and re.search(heading, code := c_file.read_text()):
+        c_file.write_text(re.sub(heading, "\nstatic CYTHON_SMALL_CODE ", code))
+
+
 class BuildAllOrNothing(build_ext):
     """Compiled modules share C structs, so a partial build could not be imported."""
 
@@ -134,7 +150,7 @@ class BuildAllOrNothing(build_ext):
         self._remove_outdated()
         try:
             super().run()
-        except (CCompilerError, ExecError, PlatformError, OSError) as error:
+        except CANNOT_BUILD as error:
             if os.environ.get("FOREBAY_REQUIRE_COMPILED") == "1":
                 raise
             print(f"forebay: not compiled, so it will run slower: {error}", file=sys.stderr)
@@ -160,6 +176,8 @@ class BuildAllOrNothing(build_ext):
             self._choose_flags()  # meanwhile; with no compiler, this ends Cython's work early
             for extension, (translated,) in zip(self.extensions, generated, strict=True):
                 extension.sources, extension.depends = translated.sources, translated.depends
+                pxd = Path(*extension.name.split(".")).with_suffix(".pxd")
+                _mark_cold(pxd, Path(extension.sources[0]))
         finally:
             pool.shutdown(cancel_futures=True)
         # The largest start first, so that no core idles at the end.

@@ -28,3 +28,5 @@ cpdef Delivery new_delivery(Completion completion, int index, long long timestam
 cpdef move_delivery(Delivery delivery, Delivery placed)
 @cython.locals(completion=Completion)
 cpdef peek(Delivery delivery)
+
+# cold in Delivery: __init__ remove_done_callback __repr__ _mark_seen _refuse_inherited

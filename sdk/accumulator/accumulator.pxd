@@ -70,3 +70,7 @@ cdef class Accumulator:
 
 
 cdef bint _is_chosen(PreparedRecord record) except -1
+
+# cold in Metrics: __init__ report
+# cold in Accumulator: __init__ add_topic pending_records has_batches_in_flight set_route
+# cold in Accumulator: note_topic_change _new_sizer

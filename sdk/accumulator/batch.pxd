@@ -83,3 +83,6 @@ cdef class ProducerBatch:
     cdef bint _lock_if_free_threaded(self) except -1
     cdef _unlock(self, bint has_locked)
     cpdef seal(self, producer_id=*, epoch=*, sequence=*)
+
+# cold in HeapBuffers: __init__
+# cold in ProducerBatch: named_runs copy_records

@@ -48,3 +48,5 @@ cdef class Dispatcher:
 cdef double _next_timer(BatchQueue batch_queue, double now) except? -1
 @cython.locals(head=ProducerBatch)
 cdef bint _is_stuck(BatchQueue batch_queue, double now) except -1
+
+# cold in Dispatcher: __init__

@@ -86,3 +86,8 @@ cdef class Topic:
 
 
 cdef _available_outside(queues, brokers)
+
+# cold in BatchQueue: __init__ merge take_created_by oldest
+# cold in Topic: __init__ set_route avoid forget has_other_broker away_from beside
+# cold in Topic: _retire_batch_queues _set_batch_queue _find_healthy
+# cold: _available_outside

@@ -60,3 +60,7 @@ cdef class AsyncSend:
 
 cdef _tag_bytes(tag)
 cdef _not_unicode(name, error)
+
+# cold in RecordValidator: __init__ _too_large
+# cold in AsyncSend: __init__ _attach
+# cold: _not_unicode

@@ -41,3 +41,6 @@ cdef bint _has_greenlets() except -1
 @cython.locals(lock=Mutex)
 cpdef _spin(Completion completion, double timeout)
 cdef _has_gil()
+
+# cold in Sender: __init__ _notice _warn_of_retry
+# cold: _has_gil

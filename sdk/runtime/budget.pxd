@@ -20,3 +20,5 @@ cdef class Budget:
     cpdef refund(self, long long size)
     cpdef spend_on_callbacks(self, long long size)
     cpdef withdraw(self, MemoryWaiter waiter)
+
+# cold in Budget: __init__

@@ -54,3 +54,8 @@ cdef class Completion:
     cdef _expect_look(self)
     cdef _note_unseen(self, error, record_count)
     cdef _announce_failures(self)
+
+# cold in ProducerState: __init__
+# cold in Completion: fail succeed_in_part fail_in_part error_with_message shown_error end_look
+# cold in Completion: remove_call _expect_look _count_after_callbacks _note_unseen
+# cold in Completion: _announce_failures

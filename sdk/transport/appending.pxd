@@ -9,3 +9,6 @@ from ..accumulator.events cimport Delivered
 @cython.locals(batch=ProducerBatch, slot=JournalSlot, mark=int)
 cdef list _seal(batches, Journal journal)
 cdef _failed(batches, error)
+
+# cold in AppendingTransport: __init__
+# cold: _failed

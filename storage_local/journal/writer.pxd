@@ -53,3 +53,5 @@ cdef class Journal:
 
 @cython.locals(step=Py_ssize_t)
 cdef Py_ssize_t _round_up(Py_ssize_t capacity) except -1
+
+# cold in Journal: __init__ make_room close abandon _set_view _grow

@@ -16,3 +16,5 @@ cdef class WriterLock:
     cdef _write_stamp(self, stamp)
     cdef _empty_file(self, error)
     cdef _close_file(self)
+
+# cold in WriterLock: __init__ announce_change close abandon _empty_file _close_file

@@ -41,3 +41,6 @@ cdef class _EngineBatch:
 
 
 cdef Sendable _sendable(ProducerBatch batch, list events, retries)
+
+# cold in EngineAdapter: __init__ _routed _place_again
+# cold in _EngineBatch: on_attempt_failed on_failed _settle

@@ -49,3 +49,6 @@ cdef class Connection:
     cdef _write_step(self, step)
     cdef _continue_handshake(self, steps, Reader reply, double now)
     cdef _explain(self, error)
+
+# cold in Connection: __init__ throttle fail close _time_out _open _write_step _continue_handshake
+# cold in Connection: _explain

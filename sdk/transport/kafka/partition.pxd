@@ -68,3 +68,8 @@ cdef class PartitionSender:
 
 
 cdef bint _is_fresh(Sendable batch, double wall) except -1
+
+# cold in Sendable: part
+# cold in PartitionSender: __init__ __str__ cannot_send _fit _replace _recover
+# cold in PartitionSender: _recover_in_transaction _rewind _start_epoch _fail_head _forget _isolate
+# cold in PartitionSender: _probe_answered _continue_probing _prove

@@ -80,3 +80,7 @@ cdef class _Produce:
     @cython.locals(partition=PartitionSender, results=list, by_partition=dict)
     cdef tuple _read(self, Reader reply, int version)
     cdef _refusal(self, PartitionSender partition, PartitionResult result)
+
+# cold in KafkaSender: __init__ _retry_at _connection_failed _no_producer_id _cluster_changed
+# cold in KafkaSender: _routed _replace_topic
+# cold in _Produce: failed _refusal

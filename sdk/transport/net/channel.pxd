@@ -34,3 +34,6 @@ cdef class Channel:
 
 
 cdef _dropped(error)
+
+# cold in Channel: __init__ close _connect _describe_hang_up _describe_oversize
+# cold: _dropped

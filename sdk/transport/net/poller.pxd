@@ -41,3 +41,5 @@ cdef class Poller:
     @cython.locals(selector=Selector)
     cpdef wake(self)
     cdef _time_to_next_timer(self)
+
+# cold in Poller: __init__ watch forget close

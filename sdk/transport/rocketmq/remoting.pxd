@@ -82,3 +82,7 @@ cdef class Connection:
 cpdef send_all(list connections, double now)
 @cython.locals(connection=Connection, now=cython.double)
 cpdef receive_all(list connections, poller, double deadline)
+
+# cold in Command: explain
+# cold in Signer: __init__
+# cold in Connection: __init__ _connect close _timed_out _fail

@@ -61,3 +61,7 @@ cdef Py_ssize_t _count_fitting(
     list bodies, list properties, Py_ssize_t overhead, Py_ssize_t limit
 ) except -1
 cdef _compressed(bodies, flags, settings)
+
+# cold in Destination: __init__
+# cold in SendRequest: on_unconfirmed on_illegal on_error on_lost_queue send_again on_failure
+# cold in SendRequest: _malformed _refused _halve _explain

@@ -65,3 +65,7 @@ cdef class BatchSend(SendRequest):
     cdef _finish_part(self, outcome)
     cdef _end_part(self, outcome)
     cdef _fail_request(self, reason, bint uncertain)
+
+# cold in BatchSender: __init__
+# cold in BatchSend: on_unconfirmed on_illegal on_error on_lost_queue send_again _report_held
+# cold in BatchSend: _fail_request

@@ -106,3 +106,9 @@ cdef class AppendPlanner:
 
     @cython.locals(first=int64_t)
     cdef bint _is_full(self, int64_t end, int64_t timestamp) except -1
+
+# cold in EntryFraming: length_proof
+# cold in Queue: skip_to
+# cold in QueueTable: adopt encode decode
+# cold in AppendPlanner: __init__ add_control_entry add_file
+# cold: control_entry
