@@ -60,10 +60,11 @@ class JournalFile:
                     self._fs.create(f"{self.path}.{sequence}{VOID}")
 
     def sync(self) -> None:
-        with suppress(OSError, DiskError):  # the disk is failing, as the appends will report
-            sync_file(self.fd)
-            if self._has_voided:
-                self._fs.sync(self._directory)
+        if self.fd >= 0:
+            with suppress(OSError, DiskError):  # the disk is failing, as the appends will report
+                sync_file(self.fd)
+                if self._has_voided:
+                    self._fs.sync(self._directory)
 
     def failure(self, error: OSError) -> DiskError:
         error.filename = error.filename or self.path or self._directory

@@ -17,13 +17,7 @@ from ..io.file_writer import write_cached
 from ..io.fs import FileSystem
 from ..records.builder import BatchBuilder, view_of
 from .file import JournalFile
-from .format import (
-    BATCH_AT,
-    LABEL_AT,
-    LABEL_MARK_SHIFT,
-    MARKER_SIZE,
-    pack_settings,
-)
+from .format import BATCH_AT, LABEL_AT, LABEL_MARK_SHIFT, MARKER_SIZE, pack_settings
 from .labels import free_slot, label_slot
 
 try:

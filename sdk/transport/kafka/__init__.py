@@ -1,9 +1,12 @@
 """The client side of Kafka's producer protocol. Each module uses only those below it.
 
 transport           the sender as a producer's target
+adapter             hands a producer's batches to the sender
+replacing           places records again when their topic is replaced
 sender              puts batches into Produce requests, for a producer or a spool
 transactions        a transactional producer's requests to its coordinators
-partition           one partition's sequence numbers, retries and splitting
+partition           one partition's sequence numbers and retries
+splitting           cuts a batch that a broker cannot take whole
 cluster             leaders and the producer id
 brokers             the connections to one cluster, and requests that any broker can answer
 connection          requests and replies on one connection

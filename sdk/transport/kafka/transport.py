@@ -4,9 +4,7 @@ import re
 from collections.abc import Iterable
 from time import monotonic
 
-from ...accumulator.events import (
-    Limits,
-)
+from ...accumulator.events import Limits
 from ...config.producer import Config
 from ...errors import InvalidValueError
 from ..base import Probe

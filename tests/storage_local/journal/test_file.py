@@ -190,6 +190,15 @@ def test_a_closed_producer_keeps_none_of_it_mapped(tmp_path):
     eventually(lambda: f"{tmp_path}/journal" not in Path("/proc/self/maps").read_text())
 
 
+def test_an_abandoned_journal_closes_though_it_has_erased_a_slot(tmp_path):
+    journal = Journal(str(tmp_path), 1 << 20, 0)
+    journal.reserve(100, "t", 0, 0)
+    journal.reserve(100, "t", 0, 0).disown()
+    journal.abandon()
+    journal.close()
+    assert os.path.exists(journal.path)
+
+
 def test_room_made_ahead_is_enough_and_none_is_made_after_closing(tmp_path):
     journal = Journal(str(tmp_path), 1 << 20, 0)
     for capacity in (100, 16_384, 100, 70_000, 16_384, 300_000):

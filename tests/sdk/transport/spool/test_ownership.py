@@ -92,7 +92,8 @@ def test_a_spool_does_not_become_a_store(fake, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("before", "after"), [(None, 0o700), (0o755, 0o700), (0o775, 0o770), (0o777, 0o700)]
+    ("before", "after"),
+    [(None, 0o700), (0o755, 0o700), (0o775, 0o770), (0o777, 0o700), (0o2777, 0o2770)],
 )
 def test_a_new_spool_is_closed_to_other_users(fake, tmp_path, before, after):
     spool = tmp_path / "spool"
