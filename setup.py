@@ -14,9 +14,7 @@ import os
 import re
 import sys
 import warnings
-from collections.abc import Iterator
-from concurrent.futures import Executor, ProcessPoolExecutor
-from functools import partial
+from concurrent.futures import Executor, Future, ProcessPoolExecutor
 from pathlib import Path
 from sysconfig import get_config_var
 
@@ -113,32 +111,37 @@ def _runs_per_record(extension: Extension) -> bool:
     return extension.name in PER_RECORD or not is_python
 
 
-def _generate_c(modules: list[Extension], pool: Executor) -> Iterator[list[Extension]]:
-    """Start Cython. That is done late, since pip also runs this file just to ask for metadata."""
+def _start_cython(extension: Extension, pool: Executor) -> Future:
+    """Import Cython only here, since pip also runs this file just to ask for metadata."""
     from Cython.Build import cythonize
+    from Cython.Compiler.Main import compile as compile_to_c
 
-    for path in C_DIRECTORY.rglob("*.c"):  # Cython does not notice a change of DIRECTIVES
-        if path.stat().st_mtime < Path("setup.py").stat().st_mtime:
-            path.unlink()
-    (C_DIRECTORY / SHARED.replace(".", "/")).parent.mkdir(parents=True, exist_ok=True)
-    translate = partial(
-        cythonize,
-        build_dir=str(C_DIRECTORY),
-        compiler_directives=DIRECTIVES,
-        shared_utility_qualified_name=SHARED,
-        shared_utility_features_disabled=["MemoryView", "AutoPickle"],
-    )
-    # Not cythonize's own `nthreads`, which leaves all cores but one idle for two seconds.
-    return pool.map(translate, modules)
+    c_file = C_DIRECTORY / _path(extension, ".c")
+    c_file.parent.mkdir(parents=True, exist_ok=True)
+    options = {"compiler_directives": DIRECTIVES, "shared_utility_qualified_name": SHARED}
+    if extension.name == SHARED:
+        options["shared_utility_features_disabled"] = ["MemoryView", "AutoPickle"]
+        return pool.submit(cythonize, extension, build_dir=str(C_DIRECTORY), force=True, **options)
+    # Not cythonize, whose search for what has changed takes two seconds, on one core.
+    options |= {"full_module_name": extension.name, "output_file": str(c_file)}
+    return pool.submit(compile_to_c, extension.sources[0], include_path=["."], **options)
 
 
-def _mark_cold(pxd: Path, c_file: Path) -> None:
-    """Have the functions that a `.pxd` lists as cold compiled as code that runs at import is."""
+def _finish_c(extension: Extension, result: object) -> None:
+    """Build from the C file. Its cold functions are compiled as the code that runs at import is."""
+    if getattr(result, "num_errors", 0):
+        raise SystemExit(f"Cython cannot compile {extension.name}")
+    c_file, pxd = C_DIRECTORY / _path(extension, ".c"), _path(extension, ".pxd")
+    extension.sources = [str(c_file)]
     lists = COLD_LIST.findall(pxd.read_text()) if pxd.exists() else []
     names = [rf"{owner or pxd.stem}_\d*{name}" for owner, line in lists for name in line.split()]
-    heading = rf"\nstatic (?=(int |PyObject \*)__pyx_(f|pf|pw)_\w*\d({'|'.join(names)})\()"
-    if names and re.search(heading, code := c_file.read_text()):
-        c_file.write_text(re.sub(heading, "\nstatic CYTHON_SMALL_CODE ", code))
+    if names:
+        heading = rf"\nstatic (?=(int |PyObject \*)__pyx_(f|pf|pw)_\w*\d({'|'.join(names)})\()"
+        c_file.write_text(re.sub(heading, "\nstatic CYTHON_SMALL_CODE ", c_file.read_text()))
+
+
+def _path(extension: Extension, suffix: str) -> Path:
+    return Path(*extension.name.split(".")).with_suffix(suffix)
 
 
 class BuildAllOrNothing(build_ext):
@@ -170,14 +173,12 @@ class BuildAllOrNothing(build_ext):
 
     def build_extensions(self) -> None:
         # Cython makes many objects, and little garbage.
-        pool = ProcessPoolExecutor(self.parallel, initializer=gc.set_threshold, initargs=(10**6,))
+        pool = ProcessPoolExecutor(self.parallel, initializer=gc.set_threshold, initargs=(100_000,))
         try:
-            generated = _generate_c(self.extensions, pool)
+            jobs = [_start_cython(each, pool) for each in self.extensions]
             self._choose_flags()  # meanwhile; with no compiler, this ends Cython's work early
-            for extension, (translated,) in zip(self.extensions, generated, strict=True):
-                extension.sources, extension.depends = translated.sources, translated.depends
-                pxd = Path(*extension.name.split(".")).with_suffix(".pxd")
-                _mark_cold(pxd, Path(extension.sources[0]))
+            for extension, job in zip(self.extensions, jobs, strict=True):
+                _finish_c(extension, job.result())
         finally:
             pool.shutdown(cancel_futures=True)
         # The largest start first, so that no core idles at the end.
