@@ -137,7 +137,10 @@ def _finish_c(extension: Extension, result: object) -> None:
     names = [rf"{owner or pxd.stem}_\d*{name}" for owner, line in lists for name in line.split()]
     if names:
         heading = rf"\nstatic (?=(int |PyObject \*)__pyx_(f|pf|pw)_\w*\d({'|'.join(names)})\()"
-        c_file.write_text(re.sub(heading, "\nstatic CYTHON_SMALL_CODE ", c_file.read_text()))
+        # The prototypes come before the macro, which only GCC is also given as a flag.
+        prototypes, macro, code = c_file.read_text().partition("#ifndef CYTHON_SMALL_CODE")
+        code = re.sub(heading, "\nstatic CYTHON_SMALL_CODE ", code)
+        c_file.write_text(prototypes + macro + code)
 
 
 def _path(extension: Extension, suffix: str) -> Path:
