@@ -14,7 +14,7 @@ import os
 import re
 import sys
 import warnings
-from concurrent.futures import Executor, Future, ProcessPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from sysconfig import get_config_var
 
@@ -82,8 +82,8 @@ PER_BATCH_FLAGS = """
 # A line of a `.pxd` that names functions, or a class's methods, which seldom run.
 COLD_LIST = re.compile(r"^# cold(?: in (\w+))?: (.+)", re.MULTILINE)
 
-# The last two: there is no Cython, or the system cannot make a pool of processes.
-CANNOT_BUILD = CCompilerError, ExecError, PlatformError, OSError, ImportError, NotImplementedError
+# The last: there is no Cython.
+CANNOT_BUILD = CCompilerError, ExecError, PlatformError, OSError, ImportError
 
 PYTHON_HEADER = """
 #define PY_SSIZE_T_CLEAN
@@ -107,11 +107,10 @@ def extensions() -> list[Extension]:
 
 
 def _runs_per_record(extension: Extension) -> bool:
-    is_python = any(source.endswith(".py") for source in extension.sources)
-    return extension.name in PER_RECORD or not is_python
+    return extension.name in {*PER_RECORD, SHARED} or _path(extension, ".pyx").exists()
 
 
-def _start_cython(extension: Extension, pool: Executor) -> Future:
+def _generate_c(extension: Extension) -> str:
     """Import Cython only here, since pip also runs this file just to ask for metadata."""
     from Cython.Build import cythonize
     from Cython.Compiler.Main import compile as compile_to_c
@@ -121,24 +120,25 @@ def _start_cython(extension: Extension, pool: Executor) -> Future:
     options = {"compiler_directives": DIRECTIVES, "shared_utility_qualified_name": SHARED}
     if extension.name == SHARED:
         options["shared_utility_features_disabled"] = ["MemoryView", "AutoPickle"]
-        return pool.submit(cythonize, extension, build_dir=str(C_DIRECTORY), force=True, **options)
-    # Not cythonize, whose search for what has changed takes two seconds, on one core.
-    options |= {"full_module_name": extension.name, "output_file": str(c_file)}
-    return pool.submit(compile_to_c, extension.sources[0], include_path=["."], **options)
+        cythonize(extension, build_dir=str(C_DIRECTORY), force=True, **options)
+    else:
+        # Not cythonize, whose search for what has changed takes two seconds.
+        options |= {"full_module_name": extension.name, "output_file": str(c_file)}
+        if compile_to_c(extension.sources[0], include_path=["."], **options).num_errors:
+            raise SystemExit(f"Cython cannot compile {extension.name}")
+        _mark_cold(c_file, _path(extension, ".pxd"))
+    gc.collect(0)
+    return str(c_file)
 
 
-def _finish_c(extension: Extension, result: object) -> None:
-    """Build from the C file. Its cold functions are compiled as the code that runs at import is."""
-    if getattr(result, "num_errors", 0):
-        raise SystemExit(f"Cython cannot compile {extension.name}")
-    c_file, pxd = C_DIRECTORY / _path(extension, ".c"), _path(extension, ".pxd")
-    extension.sources = [str(c_file)]
+def _mark_cold(c_file: Path, pxd: Path) -> None:
+    """Have the functions that the `.pxd` lists compiled as the code that runs at import is."""
     lists = COLD_LIST.findall(pxd.read_text()) if pxd.exists() else []
+    # The prototypes come before the macro, which only GCC is also given as a flag.
+    prototypes, macro, code = c_file.read_text().partition("#ifndef CYTHON_SMALL_CODE")
     names = [rf"{owner or pxd.stem}_\d*{name}" for owner, line in lists for name in line.split()]
     if names:
         heading = rf"\nstatic (?=(int |PyObject \*)__pyx_(f|pf|pw)_\w*\d({'|'.join(names)})\()"
-        # The prototypes come before the macro, which only GCC is also given as a flag.
-        prototypes, macro, code = c_file.read_text().partition("#ifndef CYTHON_SMALL_CODE")
         code = re.sub(heading, "\nstatic CYTHON_SMALL_CODE ", code)
         c_file.write_text(prototypes + macro + code)
 
@@ -175,18 +175,16 @@ class BuildAllOrNothing(build_ext):
                     path.unlink()
 
     def build_extensions(self) -> None:
-        # Cython makes many objects, and little garbage.
-        pool = ProcessPoolExecutor(self.parallel, initializer=gc.set_threshold, initargs=(100_000,))
-        try:
-            jobs = [_start_cython(each, pool) for each in self.extensions]
-            self._choose_flags()  # meanwhile; with no compiler, this ends Cython's work early
-            for extension, job in zip(self.extensions, jobs, strict=True):
-                _finish_c(extension, job.result())
-        finally:
-            pool.shutdown(cancel_futures=True)
         # The largest start first, so that no core idles at the end.
-        self.extensions.sort(key=lambda each: os.path.getsize(each.sources[0]), reverse=True)
-        super().build_extensions()
+        self.extensions.sort(key=lambda each: sum(map(os.path.getsize, each.sources)), reverse=True)
+        with ThreadPoolExecutor(self.parallel) as pool:
+            flags, jobs = pool.submit(self._choose_flags), []
+            for extension in self.extensions:
+                extension.sources = [_generate_c(extension)]
+                flags.result()  # with no compiler, this ends Cython's work early
+                jobs.append(pool.submit(self.build_extension, extension))
+        for job in jobs:
+            job.result()
 
     def _choose_flags(self) -> None:
         try:
@@ -216,7 +214,8 @@ class BuildAllOrNothing(build_ext):
         return Path(output)
 
 
-if __name__ == "__main__":  # Cython's worker processes may import this file
+if __name__ == "__main__":
+    gc.disable()  # Cython makes many objects: one collection for each module takes half the time
     warnings.filterwarnings("ignore", "Editable installation")  # advice that does not apply here
     Path("build").mkdir(exist_ok=True)
     setup(
