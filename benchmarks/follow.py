@@ -16,7 +16,14 @@ from pathlib import Path
 
 from storage_local import StoreError, open_store
 
-from .harness import argument_parser, interleaved_medians, print_table, repeated, sample_lines
+from .harness import (
+    argument_parser,
+    cpu_seconds,
+    interleaved_medians,
+    print_table,
+    repeated,
+    sample_lines,
+)
 
 CASES = {
     "Defaults": [],
@@ -58,11 +65,6 @@ def rate(log: Path, count: int, flags: list[str]) -> float:
         with producing(store, log, *flags) as process:
             wait_for_records(process, store, count)
             return count / (time.perf_counter() - started)
-
-
-def cpu_seconds(pid: int) -> float:
-    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
 
 
 def idle_share(files: int, seconds: float, open_files: int | None) -> float:

@@ -20,6 +20,12 @@ def children_cpu_seconds() -> float:
     return usage.ru_utime + usage.ru_stime
 
 
+def cpu_seconds(pid: int) -> float:
+    """The CPU time of a process's live threads."""
+    threads = Path(f"/proc/{pid}/task").glob("*/schedstat")
+    return sum(int(thread.read_text().split()[0]) for thread in threads) / 1e9
+
+
 def argument_parser(
     description: str | None, records: int, runs: int = 5
 ) -> argparse.ArgumentParser:

@@ -28,6 +28,7 @@ from tests.support.kafka import KafkaCluster
 from .harness import (
     Figures,
     argument_parser,
+    cpu_seconds,
     medians,
     percentile,
     print_table,
@@ -71,11 +72,6 @@ def running(path: Path) -> Iterator[Running]:
             yield Running(server.stdout.readline().split()[-1], server.pid)
         finally:
             server.terminate()
-
-
-def cpu_seconds(pid: int) -> float:
-    threads = Path(f"/proc/{pid}/task").glob("*/schedstat")
-    return sum(int(thread.read_text().split()[0]) for thread in threads) / 1e9
 
 
 def peak_mib(pid: int) -> float:
