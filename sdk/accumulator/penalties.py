@@ -25,6 +25,8 @@ class Penalties:
 
     def end_due(self, now: float) -> float:
         """Stop avoiding brokers whose penalty is over. Returns when the next penalty ends."""
+        if not self.avoided:
+            return inf
         if ended := [broker for broker, end in self.avoided.items() if end <= now]:
             for broker in ended:
                 del self.avoided[broker]

@@ -88,7 +88,7 @@ class LogWriter:
         enough_for = max(tail.unindexed // _ENTRIES_PER_QUEUE, size // _BYTES_PER_QUEUE)
         if enough_for < self._queue_count:  # counting takes a step for each topic
             return False
-        self._queue_count = len(list(tail.queue_table))
+        self._queue_count = sum(len(queues) for _, queues in tail.queue_table.topics.values())
         return enough_for >= self._queue_count
 
     def write_indexes(self) -> None:
