@@ -177,14 +177,17 @@ class BuildAllOrNothing(build_ext):
     def build_extensions(self) -> None:
         # The largest start first, so that no core idles at the end.
         self.extensions.sort(key=lambda each: sum(map(os.path.getsize, each.sources)), reverse=True)
-        with ThreadPoolExecutor(self.parallel) as pool:
+        pool = ThreadPoolExecutor(self.parallel)
+        try:
             flags, jobs = pool.submit(self._choose_flags), []
             for extension in self.extensions:
                 extension.sources = [_generate_c(extension)]
                 flags.result()  # with no compiler, this ends Cython's work early
                 jobs.append(pool.submit(self.build_extension, extension))
-        for job in jobs:
-            job.result()
+            for job in jobs:
+                job.result()
+        finally:
+            pool.shutdown(cancel_futures=True)
 
     def _choose_flags(self) -> None:
         try:
