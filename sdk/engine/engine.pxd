@@ -71,7 +71,7 @@ cdef class Engine:
     cdef _seal(self)
     cdef _wake_blocked_sends(self)
 
-# cold in Engine: __init__ serve_event_loop ask_for_route doubt_route stop_waiting begin_transaction
+# cold in Engine: __init__ ask_for_route doubt_route stop_waiting begin_transaction
 # cold in Engine: refuse_sends discard_pending run_on_sender set_route fail_route expire_overdue
 # cold in Engine: sender_ended count_uncommitted begin_close wind_down end_close close_unattended
 # cold in Engine: abort abandon metrics pending_records _closing_depth _wind_down _seal

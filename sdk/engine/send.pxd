@@ -62,5 +62,5 @@ cdef _tag_bytes(tag)
 cdef _not_unicode(name, error)
 
 # cold in RecordValidator: __init__ _too_large
-# cold in AsyncSend: __init__ _attach
+# cold in AsyncSend: __init__
 # cold: _not_unicode

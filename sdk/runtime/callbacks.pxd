@@ -38,4 +38,3 @@ cdef _if_coroutine(result)
 
 # cold in CallbackThread: __init__ mark_off_loop put_unfinished start_unfinished stop abandon
 # cold in CallbackThread: _abandon
-# cold: is_async
