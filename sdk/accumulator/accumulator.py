@@ -163,9 +163,10 @@ class Accumulator:
             batch = batch_queue.open
             if batch is None:
                 return None
-            delivery = (
-                None if record.alone or record.mark != batch.mark else self._add(batch, record)
-            )
+            if record.alone or record.mark != batch.mark:
+                self.close(batch_queue, FLUSH)  # as FULL, it would make the next batches grow
+                continue
+            delivery = self._add(batch, record)
             if delivery is None or batch.builder.size >= batch.full_at:
                 # This may move the sticky batch queue on, hence the loop.
                 self.close(batch_queue, FULL)

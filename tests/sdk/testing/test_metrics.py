@@ -97,6 +97,17 @@ def test_the_size_limit_follows_the_busiest_topic_up_and_down(fake):
         assert producer.metrics()["batch-size-limit"] == 16 << 10
 
 
+def test_batches_that_end_nearly_empty_do_not_raise_the_size_limit(fake, tmp_path):
+    with Producer(fake.target, spool=tmp_path / "spool") as producer:
+        partition = producer.send("t", b"x", key=b"k").result().partition
+        for number in range(1000):  # in a spool, the two kinds cannot share a batch
+            producer.send("t", b"x", key=b"k", partition=partition if number % 2 else None)
+        producer.flush()
+        metrics = producer.metrics()
+    assert metrics["batch-total"] == 1001
+    assert (metrics["batch-full-total"], metrics["batch-size-limit"]) == (0, 16 << 10)
+
+
 def test_an_async_producer_shows_the_size_limit(fake):
     async def send_one():
         async with AsyncProducer(fake.target) as producer:
