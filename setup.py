@@ -127,18 +127,18 @@ def _generate_c(extension: Extension) -> str:
         if compile_to_c(extension.sources[0], include_path=["."], **options).num_errors:
             raise SystemExit(f"Cython cannot compile {extension.name}")
         _mark_cold(c_file, _path(extension, ".pxd"))
-    gc.collect(0)
+    gc.collect(0)  # once for each module takes half the time of automatic collection
     return str(c_file)
 
 
 def _mark_cold(c_file: Path, pxd: Path) -> None:
     """Have the functions that the `.pxd` lists compiled as the code that runs at import is."""
     lists = COLD_LIST.findall(pxd.read_text()) if pxd.exists() else []
-    # The prototypes come before the macro, which only GCC is also given as a flag.
-    prototypes, macro, code = c_file.read_text().partition("#ifndef CYTHON_SMALL_CODE")
     names = [rf"{owner or pxd.stem}_\d*{name}" for owner, line in lists for name in line.split()]
     if names:
         heading = rf"\nstatic (?=(int |PyObject \*)__pyx_(f|pf|pw)_\w*\d({'|'.join(names)})\()"
+        # The prototypes come before the macro, which only GCC is also given as a flag.
+        prototypes, macro, code = c_file.read_text().partition("#ifndef CYTHON_SMALL_CODE")
         code = re.sub(heading, "\nstatic CYTHON_SMALL_CODE ", code)
         c_file.write_text(prototypes + macro + code)
 
@@ -218,7 +218,7 @@ class BuildAllOrNothing(build_ext):
 
 
 if __name__ == "__main__":
-    gc.disable()  # Cython makes many objects: one collection for each module takes half the time
+    gc.disable()  # _generate_c collects instead
     warnings.filterwarnings("ignore", "Editable installation")  # advice that does not apply here
     Path("build").mkdir(exist_ok=True)
     setup(
