@@ -1,7 +1,7 @@
 """Read lines from a file or a pipe: plain or compressed, in UTF-8, UTF-16 or UTF-32.
 
-The stages are: read, decompress, convert to UTF-8 and split. Each passes on its chunks at once, so
-a slow pipe's lines come out as they arrive, and the lines before an error come out before it.
+The stages are: read, decompress, skip a hole, convert to UTF-8 and split. Each passes on its chunks
+at once, so a slow pipe's lines come out as they arrive, and the lines before an error come first.
 """
 
 import codecs
@@ -13,6 +13,7 @@ import select
 import stat
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from importlib import import_module
 from itertools import chain
 from typing import Any
@@ -24,6 +25,9 @@ from .output import warn
 
 STDIN = "-"
 UTF8 = "utf-8"
+#: A writer that keeps its offset across a log's truncation leaves NULs at the start: more of them
+#: than any encoding starts with.
+HOLE = bytes(4)
 
 _CHUNK = 256 << 10
 # By filetype's name for a format: its usual name, and the module whose open() reads it.
@@ -45,9 +49,10 @@ _REFUSED_FORMATS = {
     rb"PAR1\x15": "this is a Parquet file; export it as JSON Lines",
     rb"Obj\x01": "this is an Avro file; export it as JSON Lines",
     rb"(?s).{257}ustar(\0|  \0)": "this is a tar archive; unpack it first",
-    # A NUL where a line starts. A run of NULs is allowed: a truncated log starts with one.
-    rb"(?s)(?!\0{4})(.?\0|[^\n]*\n\0)": _NOT_TEXT,
+    rb"(?s).?\0|[^\n]*\n\0": _NOT_TEXT,  # a NUL where a line starts
 }
+# What a CRLF of single bytes reads as in Windows' UTF-16. Unicode has no such character.
+_NARROW_CRLF = b"\r\n".decode("utf-16-le")
 _JSON_OPENINGS = (b"[", b"{", b"[{")
 
 Chunks = Iterator[bytes]
@@ -91,9 +96,12 @@ def read_lines(
     A line is refused once more than `max_size` bytes of it are waiting for their line ending.
     `on_read` is told how many bytes each read took from the file.
     """
-    number = 1
+    number, longest_hole = 1, max_size  # so that endless NULs are refused
+    with suppress(OSError):  # reading will report it
+        longest_hole += check_input(path) or 0
     try:
-        for lines in _split(_to_utf8(decompress(_read(path, on_read))), max_size):
+        data = _skip_hole(decompress(_read(path, on_read)), longest_hole)
+        for lines in _split(_to_utf8(data), max_size):
             yield number, lines
             number += len(lines)
     except UnreadableError as error:
@@ -219,6 +227,21 @@ def too_long(max_size: int) -> UnreadableError:
     )
 
 
+def _skip_hole(chunks: Chunks, longest: int) -> Chunks:
+    head = _read_head(chunks, len(HOLE))
+    if head.startswith(HOLE):
+        skipped = 0
+        while head and skipped <= longest and head == bytes(len(head)):
+            skipped += len(head)
+            head = next(chunks, b"")
+        if not (head := head.lstrip(b"\0")):
+            raise UnreadableError(
+                f"the first {skipped:,} bytes are all NULs; if text follows, as in a log that was "
+                "truncated, pipe it through tr -d '\\0'"
+            )
+    yield from chain([head], chunks)
+
+
 def _to_utf8(chunks: Chunks) -> Chunks:
     head = _read_head(chunks, 512)
     encoding, mark_size = detect_encoding(head)
@@ -230,10 +253,13 @@ def _transcode(chunks: Chunks, encoding: str) -> Chunks:
     decoder = codecs.getincrementaldecoder(encoding)()
     try:
         for chunk in chunks:
-            yield decoder.decode(chunk).encode()
+            text, narrow, _ = decoder.decode(chunk).partition(_NARROW_CRLF)
+            yield text.encode()
+            if narrow:  # as after cmd's >> on a file that PowerShell began
+                raise UnreadableError(f"{encoding.upper()} gives way to another encoding here")
         decoder.decode(b"", final=True)
     except UnicodeDecodeError as error:
-        yield error.object[: error.start].decode(encoding).encode()
+        yield from _transcode(iter([error.object[: error.start]]), encoding)
         raise UnreadableError(f"this is not valid {encoding.upper()}: {error.reason}") from None
 
 

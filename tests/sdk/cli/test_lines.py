@@ -67,6 +67,8 @@ SAVED = {
     "utf-32-be": codecs.BOM_UTF32_BE + TEXT.encode("utf-32-be"),
     **{name: compress(CLEAN) for name, compress in COMPRESS.items()},
     **{f"joined {name}": pack(CLEAN[:3]) + pack(CLEAN[3:]) for name, pack in COMPRESS.items()},
+    "truncated while open": bytes(1000) + CLEAN,
+    "gzip of one truncated while open": gzip.compress(bytes(50) + CLEAN),
     "gzip of utf-16": gzip.compress(WINDOWS.encode("utf-16")),
     "gzip members": gzip.compress(CLEAN[:3]) + bytes(5) + gzip.compress(CLEAN[3:]),
 }
@@ -86,7 +88,6 @@ def test_every_way_of_saving_gives_the_clean_lines(read, any_chunk_size, way):
         (b"\xff", [b"\xff"]),
         (b"caf\xe9\0\x0b\x85\na\rb\n", [b"caf\xe9\0\x0b\x85", b"a\rb"]),
         (b"ab\0\nc\n\0\0d\xef\xbb\xbf\n", [b"ab\0", b"c", b"\0\0d\xef\xbb\xbf"]),
-        (bytes(9) + b"a\n", [bytes(9) + b"a"]),
         (codecs.BOM_UTF16_LE, []),
         (bz2.compress(b""), []),
         (b"BZh9 is text\n", [b"BZh9 is text"]),
@@ -110,6 +111,10 @@ def test_odd_bytes_pass_through(read, any_chunk_size, content, lines):
         ("a\n".encode("utf-32-be"), [], ":1: this is UTF-16 or UTF-32"),
         ("日本\r\n".encode("utf-16-be"), [], ":1: this is UTF-16"),
         (b"first\r\n" + "b\r\n".encode("utf-16-le"), [b"first"], ":2: this is UTF-16"),
+        ("a\r\n".encode("utf-16") + b"even\r\n", [b"a"], ":2: UTF-16LE gives way to another"),
+        ("a\r\n".encode("utf-16") + b"odd\r\n" * 2, [b"a"], ":2: UTF-16LE gives way to another"),
+        ("a\r\n".encode("utf-16") + b"odd\r\n", [b"a"], ":2: this is not valid UTF-16"),
+        (bytes(500), [], ":1: the first 500 bytes are all NULs"),
         (b"7z\xbc\xaf\x27\x1c\0\4a\n", [], ":1: this is 7z, RAR"),
         (b"PAR1\x15\x04\n", [], ":1: this is a Parquet file"),
         ("日本\n".encode("utf-16-le"), [], ":1: this is UTF-16"),
@@ -188,3 +193,8 @@ def test_an_endless_line_is_refused_in_bounded_memory(read, name):
         tracemalloc.stop()
     assert (found, said[:4]) == ([b"a"], ":2: ")
     assert peak < 16 << 20  # xz's dictionary takes 8 MiB
+
+
+def test_endless_nuls_are_refused():
+    with pytest.raises(BadLineError, match="bytes are all NULs"):
+        list(read_lines("/dev/zero", 1 << 20))
