@@ -6,6 +6,7 @@ import signal
 import sys
 import time
 from collections.abc import Callable, Mapping
+from fnmatch import fnmatch
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -89,6 +90,7 @@ def produce(
     A FILE may be compressed, and - is standard input. With --follow, a FILE may be a quoted
     pattern such as 'logs/*.log', and need not exist yet.
     """
+    _check_topic_is_no_file(topic, files)
     if key is not None and key_field is not None:
         raise click.UsageError("give --key or --key-field, not both")
     headers = [(name, os.fsencode(value)) for name, value in split_pairs("--header", header)]
@@ -134,10 +136,15 @@ def produce(
             except BadLineError as error:
                 bad_line = error  # report it after close() has delivered the earlier lines
     except UndeliveredError as undelivered:
-        if producer and options.get("spool") and not quiet:
+        problem = f"{bad_line}; before it, {undelivered}" if bad_line else str(undelivered)
+        if producer and not options.get("spool"):
+            problem += f"; sent {_sent(producer)}"
+        elif producer and not quiet:
             click.echo(_spool_summary(producer.metrics(), undelivered))
-        if bad_line:
-            raise click.ClickException(f"{bad_line}; before it, {undelivered}") from None
+        raise click.ClickException(problem) from None
+    except (KeyboardInterrupt, SystemExit):
+        if producer and not quiet:
+            warn(f"stopped; sent {_sent(producer)}")
         raise
     metrics = producer.metrics()
     sent, dropped = int(metrics["record-send-total"]), int(metrics["record-drop-total"])
@@ -154,6 +161,17 @@ def produce(
             click.echo(_spool_summary(metrics, None))
 
 
+def _check_topic_is_no_file(topic: str, files: tuple[str, ...]) -> None:
+    """In `forebay produce ./data *.log`, the first file would be taken for the topic."""
+    if not (files and "." in topic and os.path.isfile(topic)) or STDIN in files:
+        return
+    if not any(fnmatch(topic, os.path.basename(path)) for path in files):
+        raise click.UsageError(
+            f"the TOPIC {topic!r} is a file, which would not be sent: name a topic before the "
+            "files or, if this is the topic, run the command in another directory"
+        )
+
+
 def _summary(metrics: Mapping[str, float], seconds: float) -> str:
     records, batches, size = (
         int(metrics[name]) for name in ("record-send-total", "batch-total", "byte-total")
@@ -162,6 +180,10 @@ def _summary(metrics: Mapping[str, float], seconds: float) -> str:
         f"{counted(records, 'record')} in {counted(batches, 'batch', 'es')}, "
         f"{counted(size, 'byte')}, {seconds:.2f} s, {records / seconds:,.0f} records/s"
     )
+
+
+def _sent(producer: Producer) -> str:
+    return counted(int(producer.metrics()["record-send-total"]), "record")
 
 
 def _spool_summary(metrics: Mapping[str, float], undelivered: UndeliveredError | None) -> str:

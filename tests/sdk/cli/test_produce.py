@@ -115,6 +115,18 @@ def test_a_wrong_argument_is_refused_before_any_input_is_read(data, rest, compla
     assert not list(data.glob("*/*.log"))
 
 
+def test_a_file_in_the_place_of_the_topic_is_refused(tmp_path, data, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("a.log", "b.log", "t"):
+        (tmp_path / name).write_text("line\n")
+    assert "the TOPIC 'a.log' is a file" in forebay("produce", data, "a.log", "b.log", status=2)[1]
+    assert not data.exists()
+    for rest in ("a.log ./a.log b.log", "a.log", "a.log -", "t b.log"):
+        forebay("produce", data, *rest.split(), stdin=b"line\n")
+    with open_store(data) as store:
+        assert (store.end_offset("a.log", 0), store.end_offset("t", 0)) == (4, 1)
+
+
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
 def test_a_slow_pipes_lines_are_sent_as_they_come_until_a_signal(data, stop):
     with started("produce", data, "t") as process, open_store(data) as store:
@@ -124,7 +136,10 @@ def test_a_slow_pipes_lines_are_sent_as_they_come_until_a_signal(data, stop):
             process.stdin.flush()
             assert next(records).value == line
         process.send_signal(stop)
-        assert (process.wait(60), process.stderr.read()) == (128 + stop, b"")
+        assert (process.wait(60), process.stderr.read()) == (
+            128 + stop,
+            b"forebay: stopped; sent 2 records\n",
+        )
 
 
 def test_an_endless_input_stops_when_records_fail(data):
@@ -135,7 +150,9 @@ def test_an_endless_input_stops_when_records_fail(data):
             while True:
                 process.stdin.write(b"a line\n" * 10_000)
         assert process.wait(60) == 1
-        assert b"not delivered" in process.stderr.read()
+        errors = process.stderr.read().decode()
+    sent = re.fullmatch("(?s).*not delivered.*; sent ([0-9,]+) records?\n", errors)[1]
+    assert sent == f"{len(stored(data)):,}"
 
 
 def test_a_terminal_gets_a_progress_bar(tmp_path, data):
