@@ -3,10 +3,7 @@
 With --group it reads as a named reader, and may give each record to a shell command.
 """
 
-import os
-import select
 import signal
-import stat
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -24,6 +21,7 @@ from storage_local.records.tags import parse_tags
 
 from .flag_types import DURATIONS, FILTER, TIME, NoStoreError, open_directory
 from .output import Format, output_format, raw_values, warn
+from .pipe import ConfirmedOutput, pause
 
 if TYPE_CHECKING:  # the named reader is imported only for --group
     from storage_local import Reader, Received
@@ -31,7 +29,6 @@ if TYPE_CHECKING:  # the named reader is imported only for --group
 #: Lists of records, each with the partition that they are from.
 Runs = Iterator[tuple[int, list[Record]]]
 
-_PAUSE_MS = 50
 _SHELL_FAILURES = 126, 127  # not executable, and not found
 _NUMBER = click.IntRange(min=0)
 
@@ -112,12 +109,15 @@ class _Source:
     tags: str | None
 
     def read(self) -> Runs:
-        """Read one partition after another."""
+        """Read each partition up to the end that it has now, so that no writer keeps us going."""
         wanted = parse_tags(self.tags)
-        for partition in self._partitions():
+        ends = {each: self.store.end_offset(self.topic, each) for each in self._partitions()}
+        for partition, end in ends.items():
             start = self._start(partition)
             cursor = self.store.cursor(self.topic, partition, start, tags=self.tags)
             for batch in chain.from_iterable(iter(cursor.poll, [])):
+                if batch.base_offset >= end:
+                    break
                 yield partition, batch.tagged(wanted, start)
 
     def follow(self) -> Runs:
@@ -140,7 +140,7 @@ class _Source:
                     yield partition, batch.tagged(wanted, follower.polled_from)
             sys.stdout.buffer.flush()
             if idle:
-                _pause()
+                pause()
 
     def _partitions(self) -> Sequence[int]:
         if self.only_partition is not None:
@@ -179,17 +179,7 @@ def _wait_for_topic(directory: str, topic: str) -> None:
     if not exists():
         warn(f"waiting for topic {topic!r} to appear in {directory}")
         while not exists():
-            _pause()
-
-
-def _pause() -> None:
-    """Sleep briefly. Raise BrokenPipeError once the output closes, as in `--follow | head`."""
-    output = select.poll()
-    # macOS reports a hang-up only if asked, and cannot be asked about a terminal or a file.
-    is_pipe = stat.S_ISFIFO(os.fstat(sys.stdout.fileno()).st_mode)
-    output.register(sys.stdout, select.POLLHUP if is_pipe else 0)
-    if output.poll(_PAUSE_MS):
-        raise BrokenPipeError
+            pause()
 
 
 def _consume_as_group(
@@ -201,13 +191,13 @@ def _consume_as_group(
 ) -> None:
     # On SIGTERM, close the reader, so that it saves its position.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    output = ConfirmedOutput() if command is None else None
     for message in islice(_messages(reader, follow), max_records and min(max_records, sys.maxsize)):
         fields = message.offset, message.timestamp_ms, message.key, message.value, message.headers
         line = render(message.partition, [Record(*fields)])
-        if command is None:
-            sys.stdout.buffer.write(line)
-            sys.stdout.buffer.flush()  # the message counts as done once we ask for the next
-        elif status := _run(command, line):
+        if output is not None:
+            output.write(line)  # the message counts as done once we ask for the next
+        elif command is not None and (status := _run(command, line)):
             reader.reject(message)
             place = f"offset {message.offset} of {message.topic}-{message.partition}"
             cause = f"exit status {status}" if status > 0 else f"ended by signal {-status}"
@@ -231,7 +221,7 @@ def _check_command(command: str) -> None:
 def _messages(reader: "Reader", follow: bool) -> Iterator["Received"]:
     yield from reader
     while follow:
-        _pause()
+        pause()
         yield from reader
 
 

@@ -1,4 +1,5 @@
 import base64
+import fcntl
 import json
 import random
 import signal
@@ -80,6 +81,27 @@ def test_a_closed_pipe_ends_it_quietly(tmp_path, more, flags):
         assert process.stdout.readline() == b"a\n"
         process.stdout.close()
         assert (process.wait(60), process.stderr.read()) == (0, b"")
+
+
+def test_records_that_come_after_the_start_are_left_out(tmp_path):
+    append(tmp_path, 0, b"a", bytes(2_000_000))  # more than a pipe holds, so it waits for us
+    append(tmp_path, 1, b"b")
+    with started("consume", tmp_path, "t") as process:
+        assert process.stdout.readline() == b"a\n"
+        append(tmp_path, 0, b"late")
+        append(tmp_path, 1, b"late")
+        assert process.stdout.read().lstrip(b"\0") == b"\nb\n"
+
+
+@pytest.mark.skipif(not hasattr(fcntl, "F_SETPIPE_SZ"), reason="only Linux can tell")
+@pytest.mark.parametrize("taken", [0, 1, 3])
+def test_a_group_keeps_the_records_that_a_closed_pipe_did_not_take(tmp_path, taken):
+    append(tmp_path, 0, b"a", b"b", b"c")
+    with started("consume", tmp_path, "t", "--group", "g", bufsize=0) as process:
+        first = b"".join(process.stdout.read(2) for _ in range(taken))
+        process.stdout.close()
+        assert (process.wait(60), process.stderr.read()) == (0, b"")
+    assert first + forebay("consume", tmp_path, "t", "--group", "g")[0] == b"a\nb\nc\n"
 
 
 @pytest.mark.parametrize(
