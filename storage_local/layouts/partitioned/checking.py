@@ -42,7 +42,7 @@ def check_partition(partition: Partition, report: Report) -> None:
 
 def check_segment(segment: Segment, sealed: bool, report: Report) -> int | None:
     """Check a segment's files. Return the offset after it, or None if its end is damaged."""
-    # The indexes are read first: a live writer's may then lag, but cannot reader ahead.
+    # The indexes are read first: a live writer's may then lag, but cannot run ahead.
     offsets = _IndexCheck(segment, segment.index, OFFSET_ENTRY)
     times = _IndexCheck(segment, segment.time_index, TIME_ENTRY)
     whole = Indexer(segment.base)

@@ -1,6 +1,6 @@
 """Append to one partition. The store's lock is held throughout.
 
-During an append, a writer's fields reader ahead of the disk. So if anything fails, the writer is
+During an append, a writer's fields run ahead of the disk. So if anything fails, the writer is
 thrown away, and a new one reads its state from the files.
 """
 
@@ -218,9 +218,7 @@ class PartitionWriter:
                     raise DamageError(segment.log, found.position, "the segment is too large")
             elif found.resume:
                 damage = DamageError(segment.log, found.start.position, found.problem)
-                warn(
-                    f"{str(damage)!r}; appending behind it. BatchReader `forebay verify --repair`."
-                )
+                warn(f"{str(damage)!r}; appending behind it. Run `forebay verify --repair`.")
                 indexer.size = found.resume.position
             else:
                 cut_tail(self._fs, self._site.root, segment.log, indexer.size, found.problem)
