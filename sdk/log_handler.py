@@ -6,6 +6,7 @@ import threading
 from collections import deque
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
 from attrs import evolve
@@ -32,7 +33,7 @@ from .producer import Producer
 from .runtime.primitives import Waker
 from .runtime.waiting import Wait, Wake, block_on, deadline_after, excusing_pauses
 from .transport.configure import from_settings
-from .transport.targets import Target
+from .transport.targets import Target, absolute
 
 if TYPE_CHECKING:
     from .aio import AsyncProducer
@@ -246,7 +247,10 @@ def _opener(target: Any, config: Settings, options: ProducerOptions) -> partial[
     target, keywords = from_settings(target, config, options, has_keys=False)
     # Refused before it opens, which would fence the program's own producer of that id.
     _refuse_transactions(keywords.get("transactional_id"))
-    return partial(Producer, target, **keywords)
+    # dictConfig closes handlers, so this may open again in another working directory.
+    if (spool := keywords.get("spool")) is not None:
+        keywords["spool"] = absolute(Path(spool))
+    return partial(Producer, absolute(target), **keywords)
 
 
 def _refuse_transactions(transactional_id: str | None) -> None:

@@ -20,6 +20,7 @@ from .base import SharedTarget, Transport
 Target = str | os.PathLike[str] | SharedTarget
 
 _FORMS = "a directory, commitlog:PATH, kafka://host:port or rocketmq://host:port"
+_CLUSTERS = "kafka://", "rocketmq://"
 _ADDRESS = re.compile(r"(?:\[([0-9A-Fa-f:.]+)\]|([\w.-]+)):([0-9]{1,5})")
 
 
@@ -52,6 +53,16 @@ def transport_opener(target: Target | Transport, config: Config) -> Callable[[],
     if rest and scheme.isalnum() and scheme.lower() not in ("kafka", "rocketmq"):
         raise InvalidValueError(f"target has the unknown scheme {scheme!r}: use {_FORMS}")
     return partial(_open_local, _directory(target), config, None)
+
+
+def absolute(target: Target) -> Target:
+    """Spell a valid target so that it means the same after a chdir."""
+    if isinstance(target, os.PathLike):
+        return _directory(os.fsdecode(target))
+    if not isinstance(target, str) or target.startswith(_CLUSTERS):
+        return target
+    path = target.removeprefix("commitlog:")
+    return target.removesuffix(path) + _directory(path)
 
 
 def check_codec(config: Config) -> None:
@@ -98,7 +109,7 @@ def _without_files(config: Config) -> Config:
 
 
 def _spool_opener(target: object, path: str, config: Config) -> Callable[[], Transport]:
-    if not (isinstance(target, str) and target.startswith(("kafka://", "rocketmq://"))):
+    if not (isinstance(target, str) and target.startswith(_CLUSTERS)):
         problem = isinstance(target, str | os.PathLike) and explain_address(os.fsdecode(target))
         hint = f". This one {problem}" if problem and "://" in problem else ""
         raise InvalidValueError(f"spool needs a kafka:// or rocketmq:// target{hint}")
@@ -117,7 +128,7 @@ def _directory(path: str) -> str:
         raise InvalidValueError(f"target must be {_FORMS}, not {path!r}")
     if problem := explain_address(path):
         raise InvalidValueError(f"target {problem}")
-    return os.path.abspath(os.path.expanduser(path))
+    return os.path.realpath(os.path.expanduser(path))
 
 
 def _open_local(path: str, config: Config, layout: str | None) -> Transport:

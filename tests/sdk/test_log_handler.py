@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import anyio
 import pytest
@@ -387,3 +388,26 @@ def test_threads_that_reopen_it_at_once_share_one_producer(target):
         list(pool.map(logger_for(handler).info, range(4)))
     handler.close()
     assert [len(batch.records) for batch in target.batches()] == [4]
+
+
+@pytest.mark.parametrize("given", ["logs", "commitlog:logs", Path("logs")])
+def test_it_reopens_the_same_directory_after_a_chdir(tmp_path, monkeypatch, given):
+    monkeypatch.chdir(tmp_path)
+    logger = logger_for(handler := LogHandler(given, "t"))
+    logger.error("one")
+    handler.close()  # as dictConfig does
+    monkeypatch.chdir(tmp_path / "logs")
+    logger.error("two")
+    handler.close()
+    assert stored(tmp_path / "logs") == [b"one", b"two"]
+
+
+def test_it_reopens_the_same_spool_after_a_chdir(tmp_path, monkeypatch, fake):
+    monkeypatch.chdir(tmp_path)
+    logger = logger_for(handler := LogHandler(fake.target, "t", spool="spool"))
+    handler.close()
+    (tmp_path / "other").mkdir()
+    monkeypatch.chdir("other")
+    logger.error("one")
+    handler.close()
+    assert (handler.dropped, list(Path().iterdir())) == (0, [])

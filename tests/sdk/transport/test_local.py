@@ -116,3 +116,11 @@ def test_a_jump_of_the_clock_keeps_order_and_deadlines(target, reopen, disk, mon
             first = next(n for n, stamp in enumerate(times) if stamp >= wanted)
             assert store.offset_for_time("t", 0, wanted) == first
         assert not store.verify().findings
+
+
+def test_a_path_through_a_link_means_what_it_does_to_the_system(tmp_path):
+    (tmp_path / "releases/1").mkdir(parents=True)
+    (tmp_path / "current").symlink_to("releases/1")
+    with Producer(tmp_path / "current/../data") as producer:
+        producer.send("t", value(0))
+    assert stored(tmp_path / "releases/data") == [0]
