@@ -80,6 +80,15 @@ def file_size(path: str) -> int | None:
         return None
 
 
+def file_id(path: str) -> tuple[int, int] | None:
+    """Return the device and the inode that a path leads to, or None if it leads nowhere."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_dev, status.st_ino
+
+
 def read_file(path: str, position: int, size: int, recent: bool = False) -> bytes:
     """Read `size` bytes, or fewer if the file ends first.
 

@@ -326,6 +326,12 @@ def file_size(path):
     raise _os_error(errno, path)
 
 
+def file_id(path):
+    cdef struct_stat status
+    cdef bytes name = encode_path(path)
+    return None if stat(name, &status) else (status.st_dev, status.st_ino)
+
+
 def read_file(path, off_t position, Py_ssize_t size, bint recent=False):
     cdef bytes name = encode_path(path)
     cdef const char *c_name = name

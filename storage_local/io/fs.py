@@ -150,6 +150,12 @@ def restrict(path: str, allowed: int) -> None:
         os.chmod(path, stat.S_IMODE(mode) & ~extra)
 
 
+def open_file_id(fd: int) -> tuple[int, int]:
+    """Return what `file_id` gives for as long as an open file stays at its path."""
+    status = os.fstat(fd)
+    return status.st_dev, status.st_ino
+
+
 def has_settled(modified_ms: int, now_ms: int) -> bool:
     """Whether the next change is sure to give a file a new modification time.
 

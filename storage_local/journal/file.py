@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from ..errors import DiskError, disk_error
 from ..io.file_writer import write_cached
-from ..io.fs import FileSystem, allowed_mode
+from ..io.fs import FileSystem, allowed_mode, open_file_id
 from ..io.overwriting import overwrites_in_place
 from ..io.syncing import sync_file
 from .format import DIRECTORY, MARKER_SIZE, VOID, file_name, remove_journal
@@ -25,6 +25,8 @@ class JournalFile:
         self.slots_at = len(prefix)
         self.path = ""
         self.fd = -1
+        #: What `file_id(path)` gives unless the file has been deleted or moved. None with no file.
+        self.id: tuple[int, int] | None = None
         #: The file system copies on write, so the slots are in plain memory.
         self.is_unmapped = False
 
@@ -81,6 +83,7 @@ class JournalFile:
         fd, self.fd = self.fd, -1
         if fd >= 0:
             os.close(fd)
+        self.id = None
 
     def _create(self) -> None:
         path = os.path.join(self._directory, file_name(time.time_ns(), self._journal_id))
@@ -92,7 +95,7 @@ class JournalFile:
             if os.fstat(self.fd).st_nlink:  # zero if a sibling removed it before we locked it
                 write_cached(self.fd, 0, self._prefix)
                 self.is_unmapped = not overwrites_in_place(self._directory)
-                self.path = path
+                self.path, self.id = path, open_file_id(self.fd)
             else:
                 self.close()
         except BaseException:

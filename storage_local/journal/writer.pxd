@@ -45,6 +45,7 @@ cdef class Journal:
     cdef Py_ssize_t _find_gap(self, Py_ssize_t size, Py_ssize_t before) except -2
     @cython.locals(slot=JournalSlot, start=Py_ssize_t, end=Py_ssize_t)
     cdef _join_gaps(self)
+    cdef _leave_file(self)
     cdef _grow(self, Py_ssize_t least)
     @cython.locals(size=Py_ssize_t)
     cdef _set_view(self, view)
@@ -54,4 +55,4 @@ cdef class Journal:
 @cython.locals(step=Py_ssize_t)
 cdef Py_ssize_t _round_up(Py_ssize_t capacity) except -1
 
-# cold in Journal: __init__ make_room close abandon _set_view _grow
+# cold in Journal: __init__ make_room close abandon _leave_file _set_view _grow

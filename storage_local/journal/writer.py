@@ -13,7 +13,7 @@ from functools import partial
 
 from ..errors import DiskError
 from ..io import threads
-from ..io.file_writer import write_cached
+from ..io.file_writer import file_id, write_cached
 from ..io.fs import FileSystem
 from ..records.builder import BatchBuilder, view_of
 from .file import JournalFile
@@ -143,6 +143,11 @@ class Journal:
 
         Returns None if there is no room until slots are released.
         """
+        file = self._file
+        if file.id is not None and file_id(file.path) != file.id:  # recovery would not find it
+            if self._lent:
+                return None
+            self._leave_file()
         size = min(BATCH_AT + _round_up(capacity), self._limit)
         free = self._free.get(size)
         slot = free.pop() if free else self._new_slot(size)
@@ -196,6 +201,13 @@ class Journal:
         self._file.close()
         self._free.clear()
         self._set_view(memoryview(b""))
+
+    def _leave_file(self) -> None:
+        """Give up a file with no slot in use, so that the next slot makes a new one."""
+        with self._resizing:
+            self._join_gaps()
+            self._set_view(memoryview(b""))
+            self._file.close()
 
     def _set_view(self, view: memoryview) -> None:
         size = len(view)

@@ -2,7 +2,7 @@ cimport cython
 
 @cython.final
 cdef class WriterLock:
-    cdef object _fs, _on_change
+    cdef object _fs, _on_change, _file_id
     cdef str _path
     cdef bytes _name, _stamp, _token, _found
     cdef set _announced
@@ -12,6 +12,7 @@ cdef class WriterLock:
     cdef bint _reopen
 
     cdef _lock_file(self)
+    cdef _open_and_lock(self)
     cdef _take_over(self, found)
     cdef _write_stamp(self, stamp)
     cdef _empty_file(self, error)

@@ -10,7 +10,8 @@ import errno
 import os
 from collections.abc import Callable, Iterable
 
-from ..io.fs import FileSystem
+from ..io.file_writer import file_id
+from ..io.fs import FileSystem, open_file_id
 from ..io.threads import RLock
 from .watch import TOKEN_AT, TOKEN_END, add_names
 
@@ -33,6 +34,7 @@ class WriterLock:
         self.threads = RLock()  # guards the fields below
         self._depth = 0
         self._fd = -1
+        self._file_id: tuple[int, int] | None = None
         self._stamp: bytes | None = None
         self._token: bytes | None = None
         self._found: bytes | None = None  # the stamp and the token together, as last read
@@ -81,7 +83,7 @@ class WriterLock:
                 self._empty_file(error)
 
     def reopen_next_time(self) -> None:
-        """Close the file at the next unlock, because the directory may have been replaced."""
+        """Close the file at the next unlock, and so drop every cache at the next lock."""
         self._reopen = True
 
     def close(self) -> None:
@@ -98,13 +100,20 @@ class WriterLock:
         self.abandon()
 
     def _lock_file(self) -> None:
-        if self._fd < 0:
-            self._fd = self._fs.open_lock(self._path)
-        if not self._fs.try_lock(self._fd):
-            self._fs.wait_for_lock(self._fd)
+        self._open_and_lock()
+        if file_id(self._path) != self._file_id:  # the directory was emptied, moved or replaced
+            self._close_file()
+            self._open_and_lock()
         found = self._fs.read_lock(self._fd, 0, TOKEN_END)
         if found != self._found:
             self._take_over(found)
+
+    def _open_and_lock(self) -> None:
+        if self._fd < 0:
+            self._fd = self._fs.open_lock(self._path)
+            self._file_id = open_file_id(self._fd)
+        if not self._fs.try_lock(self._fd):
+            self._fs.wait_for_lock(self._fd)
 
     def _take_over(self, found: bytes) -> None:
         stamp = self._name + found[_HALF:TOKEN_AT].ljust(_HALF, b"\0")

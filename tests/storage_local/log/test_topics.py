@@ -138,8 +138,6 @@ def test_a_writer_whose_directory_was_replaced_joins_the_new_one(store, reopen, 
     os.rename(path, path.with_name("old"))
     with reopen() as other:
         fill(other, 1)
-    (error,) = store.log.append_many([("t", 0, [numbered(2, 2)])])
-    assert error.retriable
     fill(store, 1, first=2)
     assert stored(path) == [0, 1, 2, 3]
 
