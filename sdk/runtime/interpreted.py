@@ -15,6 +15,6 @@ def warn_once_if_interpreted() -> None:
     if str(budget.__file__).endswith(".py") and _unsaid.acquire(blocking=False):
         _log.warning(
             "Forebay is not compiled, so it runs many times slower. Install a C compiler and "
-            "Python's headers, then reinstall it with `pip install -v --no-cache-dir`, "
-            "which shows why a build fails."
+            "Python's headers, then reinstall it with "
+            "`pip install -v --no-cache-dir --force-reinstall`, which shows why a build fails."
         )
