@@ -20,6 +20,9 @@ from .syncing import sync_file
 TEMPORARY = "forebay.draft"
 #: The file that marks a store as a spool.
 SPOOL_SETTINGS = "spool/spool.json"
+#: For this long, an open file is trusted to be still at its path. Deleting a store takes longer,
+#: and asking each time would slow batches of one record by a fifth.
+SECONDS_IN_PLACE = 100e-6
 _FINE_TICK_MS, _COARSE_TICK_MS = 100, 3000
 
 

@@ -26,11 +26,12 @@ cdef class Journal:
     cdef object _file, _view, _resizing, _wrap_error
     cdef long long _id, _sequence, _limit, _mapped, _lent, _in_use
     cdef int _codec_id
+    cdef double _trusted_until
     cdef list _gaps
     cdef dict _free
     cdef bint _has_disowned, _is_unmapped, _closed
 
-    @cython.locals(slot=JournalSlot, free=list, size=Py_ssize_t)
+    @cython.locals(slot=JournalSlot, free=list, size=Py_ssize_t, now=double)
     cpdef JournalSlot reserve(
         self, Py_ssize_t capacity, str topic, partition, timestamp_ms, int mark=*
     )

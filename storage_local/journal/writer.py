@@ -10,11 +10,12 @@ import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
+from time import monotonic
 
 from ..errors import DiskError
 from ..io import threads
 from ..io.file_writer import file_id, write_cached
-from ..io.fs import FileSystem
+from ..io.fs import SECONDS_IN_PLACE, FileSystem
 from ..records.builder import BatchBuilder, view_of
 from .file import JournalFile
 from .format import BATCH_AT, LABEL_AT, LABEL_MARK_SHIFT, MARKER_SIZE, pack_settings
@@ -116,6 +117,7 @@ class Journal:
         self._id = int.from_bytes(os.urandom(8), "big") >> 1
         self._file = JournalFile(fs or FileSystem(), root, self._id, pack_settings(settings))
         self._is_unmapped = False
+        self._trusted_until = 0.0
         self._limit = limit
         self._codec_id = codec_id
         self._sequence = 0
@@ -143,11 +145,14 @@ class Journal:
 
         Returns None if there is no room until slots are released.
         """
-        file = self._file
-        if file.id is not None and file_id(file.path) != file.id:  # recovery would not find it
-            if self._lent:
-                return None
-            self._leave_file()
+        now = monotonic()
+        if now >= self._trusted_until:
+            file = self._file
+            if file.id is not None and file_id(file.path) != file.id:  # recovery would not find it
+                if self._lent:
+                    return None
+                self._leave_file()
+            self._trusted_until = now + SECONDS_IN_PLACE
         size = min(BATCH_AT + _round_up(capacity), self._limit)
         free = self._free.get(size)
         slot = free.pop() if free else self._new_slot(size)

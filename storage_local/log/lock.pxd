@@ -10,7 +10,9 @@ cdef class WriterLock:
     cdef int _depth
     cdef readonly int _fd
     cdef bint _reopen
+    cdef double _trusted_until
 
+    @cython.locals(now=double)
     cdef _lock_file(self)
     cdef _open_and_lock(self)
     cdef _take_over(self, found)

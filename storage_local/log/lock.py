@@ -9,9 +9,10 @@ watch.py describes the rest of the file.
 import errno
 import os
 from collections.abc import Callable, Iterable
+from time import monotonic
 
 from ..io.file_writer import file_id
-from ..io.fs import FileSystem, open_file_id
+from ..io.fs import SECONDS_IN_PLACE, FileSystem, open_file_id
 from ..io.threads import RLock
 from .watch import TOKEN_AT, TOKEN_END, add_names
 
@@ -35,6 +36,7 @@ class WriterLock:
         self._depth = 0
         self._fd = -1
         self._file_id: tuple[int, int] | None = None
+        self._trusted_until = 0.0
         self._stamp: bytes | None = None
         self._token: bytes | None = None
         self._found: bytes | None = None  # the stamp and the token together, as last read
@@ -101,9 +103,12 @@ class WriterLock:
 
     def _lock_file(self) -> None:
         self._open_and_lock()
-        if file_id(self._path) != self._file_id:  # the directory was emptied, moved or replaced
-            self._close_file()
-            self._open_and_lock()
+        now = monotonic()
+        if now >= self._trusted_until:
+            if file_id(self._path) != self._file_id:  # the directory was emptied, moved or replaced
+                self._close_file()
+                self._open_and_lock()
+            self._trusted_until = now + SECONDS_IN_PLACE
         found = self._fs.read_lock(self._fd, 0, TOKEN_END)
         if found != self._found:
             self._take_over(found)

@@ -1,11 +1,13 @@
 """A store's directory is emptied, replaced or moved aside while producers have it open."""
 
 import shutil
+import time
 
 import pytest
 
 from sdk import Producer, TargetError
 from storage_local import open_store
+from storage_local.io.fs import SECONDS_IN_PLACE
 from tests.support.forks import die, fork, was_killed
 from tests.support.programs import stored
 
@@ -27,7 +29,11 @@ def moved_aside(path):
 
 @pytest.fixture(params=[emptied, replaced, moved_aside])
 def displace(request):
-    return request.param
+    def displace(path):
+        request.param(path)
+        time.sleep(SECONDS_IN_PLACE)
+
+    return displace
 
 
 @pytest.fixture
@@ -75,6 +81,7 @@ def test_nothing_is_accepted_while_the_directory_is_missing(target, path):
         producer.send("t", b"old")
         producer.flush()
         path.rename(away := path.with_name("away"))
+        time.sleep(SECONDS_IN_PLACE)
         with pytest.raises(TargetError, match="No such file"):
             producer.send("t", b"refused")
         away.rename(path)

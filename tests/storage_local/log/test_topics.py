@@ -20,6 +20,7 @@ from storage_local import (
     open_store,
 )
 from storage_local.forwarding import fingerprint
+from storage_local.io.fs import SECONDS_IN_PLACE
 from tests.support.programs import run
 from tests.support.store import T0, batch, fill, log_files, numbered, offsets, stored
 
@@ -138,6 +139,7 @@ def test_a_writer_whose_directory_was_replaced_joins_the_new_one(store, reopen, 
     os.rename(path, path.with_name("old"))
     with reopen() as other:
         fill(other, 1)
+    time.sleep(SECONDS_IN_PLACE)
     fill(store, 1, first=2)
     assert stored(path) == [0, 1, 2, 3]
 
