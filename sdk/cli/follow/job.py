@@ -69,6 +69,7 @@ def run_job(
         follower = Follower(stack, job, send, lambda: stop.signal is not None)
         while stop.signal is None:
             stop.sleep(follower.step())
+        follower.finish()
         signal.alarm(0)  # all is committed, and closing has its own limits
     summarize(follower.producer.metrics(), time.perf_counter() - started)
     sys.exit(128 + stop.signal)
@@ -192,6 +193,12 @@ class Follower:
         cheaper, self._idle_cost = min(cost, self._idle_cost), cost
         return min(max(cheaper / _IDLE_SHARE, _SHORTEST_PAUSE), _LONGEST_PAUSE)
 
+    def finish(self) -> None:
+        """End a run that was asked to stop, and say which lines are left for the next."""
+        for source in self._tracker.sources:
+            if source.awaits_ending and source.path and not source.is_done:
+                warn(f"{source.path}: the last line has no ending yet, and waits for the next run")
+
     def _commit(self) -> None:
         tracker = self._tracker
         self._output.commit(saved_fields(tracker.sources + tracker.absent, tracker.last_look))
@@ -231,6 +238,7 @@ class Follower:
         if not (is_compressed or source.is_in(content)):
             raise MovedError  # before its size is forgotten, which tells how much may be lost
         source.size, source.modified_ns, source.is_done = size, status.st_mtime_ns, False
+        source.awaits_ending = False
         while not source.is_done and (block := source.next_block(size, is_final, self._max_line)):
             self._send_block(source, block)
             if self._output.is_commit_due(self._uncommitted) or time.monotonic() > self._commit_at:
@@ -244,6 +252,7 @@ class Follower:
                 warn(f"{source.path}: lost the lines after line {source.lines_sent:,}: {problem}")
             source.is_done = tracker.has_changed = True
         elif size > source.offset and not source.is_done:
+            source.awaits_ending = not source.is_skipping
             if is_rotated and not is_final:  # its writer may yet finish the last line
                 since = self._holding_since.setdefault(source, time.monotonic())
                 return time.monotonic() - since > QUIET_SECONDS + 1

@@ -62,6 +62,8 @@ class Source:
     content: Content | None = field(default=None, metadata=_UNSAVED)
     #: The `version` of the file that has been read to its end.
     seen: tuple[int, int, int] | None = field(default=None, metadata=_UNSAVED)
+    #: Whether the last read stopped at a line that had no ending.
+    awaits_ending: bool = field(default=False, metadata=_UNSAVED)
 
     @classmethod
     def at_start(cls, found: Found, content: Content) -> Self | None:

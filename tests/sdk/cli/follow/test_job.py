@@ -105,6 +105,20 @@ def test_the_records_are_those_of_a_plain_produce_and_a_signal_ends_it(log, tmp_
     assert followed == plain
 
 
+def test_a_last_line_without_an_ending_is_reported_at_exit(log, data):
+    log.write_bytes(b"one\ntw")
+    (other := log.with_name("other.log")).write_bytes(b"thr")
+    with started("produce", data, "t", log, other, "--follow") as process:
+        wait_until(lambda: stored(data) == [b"one"])
+        append(other, [b"ee"])
+        wait_until(lambda: stored(data) == [b"one", b"three"])
+        process.terminate()
+        errors = process.communicate(timeout=60)[1].decode()
+    assert errors.splitlines() == [
+        f"forebay: {log}: the last line has no ending yet, and waits for the next run"
+    ]
+
+
 @pytest.mark.slow
 def test_delayed_lines_are_released(log, data):
     append(log, [b"later"])
