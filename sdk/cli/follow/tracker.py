@@ -21,6 +21,7 @@ from .source import Source, version
 _SECONDS_TO_KEEP_NAMELESS = 60.0
 _MOST_OPEN = 8192
 _NO_COPY = "it was truncated, replaced or deleted, and no rotated copy was found"
+_FROM_START = "the file is read from its start"
 
 
 class Tracker:
@@ -356,7 +357,12 @@ class Tracker:
 
     def _lose(self, source: Source) -> bool:
         """Deal with a source whose file is gone. Return whether lines were reported as lost."""
-        if _is_still_open(source):
+        # Among numbered logs such as web.1.log, there is no web.log that could have been rotated.
+        is_log = source.is_live or (source.may_be_live and not os.path.exists(source.origin))
+        starts_again = is_log and regular_status(source.path) is not None
+        if source.content is not None and _is_still_open(source):
+            if starts_again and not os.fstat(source.content.fd).st_nlink:
+                warn(f"{source.path}: it was replaced; {_FROM_START}")
             if source.path:
                 source.path, source.seen, self.has_changed = "", None, True
             return False
@@ -366,12 +372,13 @@ class Tracker:
         where = f"after line {source.lines_sent:,}" if source.lines_sent else "from its start"
         if source.is_done:
             return False
+        cause = f"{_NO_COPY}; {_FROM_START}" if starts_again else _NO_COPY
         if source.is_compressed or source.size > source.offset:
             left = counted(source.size - source.offset, "byte")
             amount = "the lines" if source.is_compressed else f"at least {left}"
-            warn(f"{source.path or source.origin}: lost {amount} {where}: {_NO_COPY}")
-        elif source.is_live:
-            warn(f"{source.path}: any lines written {where} are lost: {_NO_COPY}")
+            warn(f"{source.path or source.origin}: lost {amount} {where}: {cause}")
+        elif source.is_live or starts_again:
+            warn(f"{source.path}: any lines written {where} are lost: {cause}")
         else:
             return False
         return True

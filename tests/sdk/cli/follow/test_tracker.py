@@ -526,3 +526,20 @@ def test_two_copies_with_the_same_lines_are_both_sent_if_the_log_is_then_truncat
         log.write_bytes(b"")
         catch_up()
     assert values(data) == numbered(0, 5) * 2
+
+
+@pytest.mark.parametrize("name", ["app.log", "web.1.log"])
+@pytest.mark.parametrize("is_down", [False, True])
+def test_it_says_that_an_edited_file_is_read_from_its_start(log, data, capsys, name, is_down):
+    log, pattern = log.with_name(name), log.with_name("*.log")
+    append(log, [b"one", b"two", b"three"])
+    with ExitStack() as stack:
+        catch_up = stack.enter_context(following(data, pattern))
+        if is_down:
+            stack.close()
+        append(draft := log.with_name("draft"), [b"one", b"three"])
+        os.utime(draft, (2**32, 2**32))
+        draft.rename(log)
+        run_once(data, pattern) if is_down else catch_up()
+    assert values(data) == [b"one", b"two", b"three", b"one", b"three"]
+    assert capsys.readouterr().err.count("the file is read from its start") == 1
