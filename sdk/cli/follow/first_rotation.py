@@ -4,24 +4,16 @@ Such a log has no checksums by which to find it again under a name of an unknown
 known is which file it had, and the time of the last look.
 """
 
-import ctypes
 import os
 import re
-import struct
 from collections.abc import Iterable
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from attrs import Factory, frozen
 
+from .birth import TICK_NS
 from .names import Found, uncompressed_name
-
-#: A file's time comes from a clock that is up to one tick behind.
-_TICK_NS = 20 * 10**6
-
-_AT_FDCWD, _STATX_BTIME, _STATX_SIZE = -100, 0x800, 256
-#: The mask and the birth time in Linux's `struct statx`.
-_STATX = struct.Struct("=I76xqI")
 
 
 class FileId(NamedTuple):
@@ -36,7 +28,7 @@ class FileId(NamedTuple):
 
     @classmethod
     def of(cls, found: Found) -> "FileId":
-        return cls(found.status.st_ino, _born_ns(found))
+        return cls(found.status.st_ino, found.born_ns)
 
 
 @frozen
@@ -46,7 +38,7 @@ class LastLook:
     empty: dict[str, FileId] = Factory(dict)
 
     def is_untouched(self, live: Found | None) -> bool:
-        return live is not None and live.status.st_ctime_ns < self.time_ns - _TICK_NS
+        return live is not None and live.status.st_ctime_ns < self.time_ns - TICK_NS
 
     def was_replaced(self, live: Found) -> bool:
         return live.path in self.empty and self.empty[live.path].inode != live.status.st_ino
@@ -63,7 +55,7 @@ class LastLook:
         return self.empty[log].born_ns != 0 and bool(numbered_forms(log, [same]))
 
     def written_since(self, files: Iterable[Found]) -> set[str]:
-        since_ns = self.time_ns - _TICK_NS
+        since_ns = self.time_ns - TICK_NS
         return {f.path for f in files if f.status.st_size and f.status.st_mtime_ns >= since_ns}
 
 
@@ -82,18 +74,3 @@ def numbered_forms(log: str, files: Iterable[Found]) -> list[Found]:
 def _added_number(extension: str) -> re.Pattern[str]:
     extension = re.escape(extension)
     return re.compile(rf"[._ (-]+\d[\d._:T)-]*{extension}|{extension}[._ (~-].*\d.*")
-
-
-def _born_ns(found: Found) -> int:
-    if seconds := getattr(found.status, "st_birthtime", 0):
-        return max(int(seconds * 10**9), 0)
-    statx, result = _statx(), ctypes.create_string_buffer(_STATX_SIZE)
-    if statx is None or statx(_AT_FDCWD, os.fsencode(found.path), 0, _STATX_BTIME, result):
-        return 0
-    mask, seconds, nanoseconds = _STATX.unpack_from(result)
-    return int(seconds * 10**9 + nanoseconds) if mask & _STATX_BTIME else 0
-
-
-@cache
-def _statx() -> Any:
-    return getattr(ctypes.CDLL(None), "statx", None)

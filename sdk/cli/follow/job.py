@@ -195,6 +195,8 @@ class Follower:
 
     def finish(self) -> None:
         """End a run that was asked to stop, and say which lines are left for the next."""
+        self._commit()  # the time of the last look tells a later copy from a file that was there
+        self._output.wait()
         for source in self._tracker.sources:
             if source.awaits_ending and source.path and not source.is_done:
                 warn(f"{source.path}: the last line has no ending yet, and waits for the next run")
@@ -210,6 +212,8 @@ class Follower:
         tracker = self._tracker
         try:
             if source.is_live and status.st_ino != source.inode[1]:
+                raise MovedError
+            if source.has_outgrown_copy(status):
                 raise MovedError
             if source.is_done and not (source.offset and status.st_size > source.size):
                 if not source.has_head(tracker.open(source)):
@@ -260,6 +264,8 @@ class Follower:
                 tracker.warn_once(f"{source.path} has CRs but no LF yet; waiting for a line's end")
         self._holding_since.pop(source, None)
         source.seen = version(status)
+        if source.is_live:
+            source.live_ns = tracker.look_ns
         return True
 
     def _send_block(self, source: Source, block: Block) -> None:

@@ -12,8 +12,12 @@ from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
+from attrs import Factory, define
+
 from storage_local.io.fs import has_settled
 from storage_local.io.letter_case import other_spelling
+
+from .birth import TICK_NS, birth_ns
 
 _COMPRESSED = re.compile(r"\.(gz|bz2|xz|zst|lz4)$")
 # The year comes first or last, or these are seconds since 1970.
@@ -24,6 +28,9 @@ _INFIXED = re.compile(rf"(.+?)(?:{_DATE}|\.\d{{1,3}})(\.[A-Za-z]+)", re.DOTALL)
 # Any other error ends the run. To take a file for gone would send it again when it is back.
 _ABSENT = FileNotFoundError, NotADirectoryError
 _NUMBER = re.compile(r"\.(\d{1,5})")
+# What a script may add to the name of a log's copy: a number or a date, and a word for a backup.
+_ADDED_NUMBER = r"[._ (~-]+v?\d[\d._:TZ)~-]*"
+_ADDED_WORD = r"(?:[._ -]+(?i:bak|backup|copy|old|orig|prev|previous|rotated|saved?)|~)"
 
 
 class Found(NamedTuple):
@@ -41,9 +48,14 @@ class Found(NamedTuple):
         return self.status.st_dev, self.status.st_ino
 
     @property
+    def born_ns(self) -> int:
+        return birth_ns(self.path, self.status)
+
+    @property
     def may_be_live(self) -> bool:
         """Whether its name may be a rotated one or a log's own, as web.1.log under `*.log`."""
-        return self.is_named and self.path != self.origin and _is_infixed(self.path)
+        is_plain = self.path == uncompressed_name(self.path)
+        return self.is_named and self.path != self.origin and is_plain and _is_infixed(self.path)
 
 
 def absolute_pattern(text: str) -> str:
@@ -63,6 +75,33 @@ def is_under(pattern: str, directory: str) -> bool:
 
 def uncompressed_name(path: str) -> str:
     return _COMPRESSED.sub("", path)
+
+
+def is_backup_name(origin: str, path: str) -> bool:
+    """Whether a name says that it is a log's backup, as app.bak and app.log.v2.bak do."""
+    return _adds(origin, path, f"(?:{_ADDED_NUMBER})?{_ADDED_WORD}(?:{_ADDED_NUMBER}|\\d+)?")
+
+
+def is_numbered_name(origin: str, path: str) -> bool:
+    """Whether a name is a log's with a number added. app-2.log may be a copy, or another log."""
+    return _adds(origin, path, _ADDED_NUMBER)
+
+
+def _adds(origin: str, path: str, addition: str) -> bool:
+    stem, extension = os.path.splitext(origin)
+    extension = re.escape(extension)
+    form = f"{addition}(?:{extension})?|{extension}{addition}"
+    return path.startswith(stem) and bool(re.fullmatch(form, uncompressed_name(path)[len(stem) :]))
+
+
+def rotated_form(origin: str, path: str) -> re.Pattern[str] | None:
+    """Return a pattern for names like a rotated file's, unless it needs none or gives no hint."""
+    log, name = os.path.basename(origin), os.path.basename(path)
+    stem = os.path.splitext(log)[0]
+    if log in _earlier_names(name) or not name.startswith(stem):
+        return None
+    parts = re.split(r"\d+", uncompressed_name(name).removeprefix(stem))
+    return re.compile(re.escape(stem) + r"\d+".join(map(re.escape, parts)))
 
 
 def oldest_first(found: Found) -> tuple[bool, int, int, str]:
@@ -112,14 +151,33 @@ class _Wanted:
         return None
 
 
+@define
+class _Learned:
+    """What is known of a log's rotated files whose names have one form."""
+
+    #: When the first of them was last written to.
+    modified_ns: int
+    #: When the first of them was last seen as the live log, or zero. Later ones are born after it.
+    live_ns: int
+    #: The names that such files are known to have had, without a suffix for compression.
+    paths: set[str] = Factory(set)
+
+    def includes(self, found: Found) -> bool:
+        """Whether a file with such a name is one of them, and not older or another log."""
+        return found.status.st_mtime_ns >= self.modified_ns and (
+            uncompressed_name(found.path) in self.paths
+            or not 0 < found.born_ns < self.live_ns - TICK_NS
+        )
+
+
 class Names:
     """Lists the files of absolute patterns, except in or under the directory pattern `excluded`."""
 
     def __init__(self, patterns: Sequence[str], olddir: str | None = None, excluded: str = ""):
         self._olddir = olddir
         self._excluded = os.path.join(excluded, "*") if excluded else None
-        #: By directory: for a log and a form of its rotated names, the time of the first such file.
-        self._learned: dict[str, dict[tuple[str, re.Pattern[str]], int]] = {}
+        #: By directory, and then by a log and a form of its rotated names.
+        self._learned: dict[str, dict[tuple[str, re.Pattern[str]], _Learned]] = {}
         self._patterns: dict[str, list[tuple[str, int]]] = {}
         for rank, pattern in enumerate(patterns):
             directory, name = os.path.split(pattern)
@@ -134,21 +192,26 @@ class Names:
         directory, name = os.path.split(origin)
         return self._wanted[directory].rank(name) if directory in self._wanted else None
 
-    def learn(self, origin: str, path: str, modified_ns: int) -> bool:
+    def learn(self, origin: str, path: str, modified_ns: int, live_ns: int) -> bool:
         """Note that a log was rotated to `path`. Return whether such names are new to us.
 
         From now on, later files whose names differ from it only in their numbers are listed too.
         """
-        directory, log = os.path.split(origin)
-        stem, name = os.path.splitext(log)[0], os.path.basename(path)
-        if log in _earlier_names(name) or not name.startswith(stem):
+        if (form := rotated_form(origin, path)) is None:
             return False
-        parts = re.split(r"\d+", uncompressed_name(name).removeprefix(stem))
-        form = re.compile(re.escape(stem) + r"\d+".join(map(re.escape, parts)))
+        directory, log = os.path.split(origin)
         forms = self._learned.setdefault(directory, {})
         is_new = (log, form) not in forms
-        forms[log, form] = min(modified_ns, forms.get((log, form), modified_ns))
+        learned = forms.setdefault((log, form), _Learned(modified_ns, live_ns))
+        learned.modified_ns = min(learned.modified_ns, modified_ns)
+        learned.live_ns = min(filter(None, (learned.live_ns, live_ns)), default=0)
+        learned.paths.add(uncompressed_name(path))
         return is_new
+
+    def forget(self, origin: str, form: re.Pattern[str]) -> None:
+        """Stop listing the files of a form that was learned by mistake."""
+        directory, log = os.path.split(origin)
+        self._learned.get(directory, {}).pop((log, form), None)
 
     def may_have_changed(self) -> bool:
         """Whether a file may have come, gone or moved since the last `find`. This is cheap."""
@@ -222,10 +285,11 @@ class Names:
 
     def _of_learned_form(self, directory: str, name: str) -> Found | None:
         path, plain = os.path.join(directory, name), uncompressed_name(name)
-        for (log, form), since_ns in self._learned[directory].items():
-            status = regular_status(path) if form.fullmatch(plain) else None
-            if status and status.st_mtime_ns >= since_ns:  # an older one is from before the job
-                return Found(path, os.path.join(directory, log), False, status)
+        for (log, form), learned in self._learned[directory].items():
+            if form.fullmatch(plain) and (status := regular_status(path)):
+                found = Found(path, os.path.join(directory, log), False, status)
+                if learned.includes(found):
+                    return found
         return None
 
     def _read_versions(self) -> list[tuple[int, int]]:

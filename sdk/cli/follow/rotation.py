@@ -11,8 +11,16 @@ from contextlib import suppress
 
 from attrs import Factory, define, evolve
 
+from .birth import TICK_NS
 from .content import CHUNK, SAMPLE, Content, MovedError
-from .names import Found, oldest_first, regular_status, uncompressed_name
+from .names import (
+    Found,
+    is_backup_name,
+    is_numbered_name,
+    oldest_first,
+    regular_status,
+    uncompressed_name,
+)
 from .source import Source, version
 
 #: How long a file must be unchanged before whoever was writing it is taken to have finished.
@@ -38,6 +46,8 @@ class Plan:
     empty: list[Found] = Factory(list)
     copies: list[Found] = Factory(list)
     unreadable: list[tuple[Found, str]] = Factory(list)
+    #: True if a file among the copies will count as a log of its own once it has been quiet.
+    is_provisional: bool = False
 
 
 def quiet_seconds(status: os.stat_result) -> float:
@@ -63,7 +73,7 @@ def plan_log(
     fresh = _fingerprint(plan, sorted(unknown, key=oldest_first))
     _set_twins_aside(plan, fresh, placed)
     live = next((source for source in (*placed, *fresh.values()) if source.is_live), None)
-    _find_missing(plan, missing, fresh, spares)
+    _find_missing(plan, missing, fresh, spares, {inode for inode, _, _ in copies})
     if any(version(to.status) in copies for _, to, _ in plan.moves):
         copies = ()  # the log is rotated by copying, so the others may be its later files
     # logrotate's renamecopy moves the log to this name, copies it, and then removes it.
@@ -72,10 +82,10 @@ def plan_log(
     rotated += [evolve(source, path=to.path, inode=to.inode) for source, to, _ in plan.moves]
     is_known = live is not None and live not in fresh.values()
     for found, source in fresh.items():
-        if staged and source is not live and _is_copy(found, source, staged):
+        if staged and source is not live and _is_held_as_copy(plan, found, source, staged):
             plan.copies.append(found)
             continue
-        if live and source is not live and _is_copy(found, source, live):
+        if live and source is not live and _is_held_as_copy(plan, found, source, live):
             # Either the log is about to be truncated, or it has begun again with the same lines.
             if is_known or first_run_ns is not None:
                 plan.copies.append(found)
@@ -86,7 +96,13 @@ def plan_log(
         if is_left_out := is_old and not found.is_named:
             plan.left_out.append(found.path)
         was_copy = version(found.status) in copies
-        if is_left_out or any(_is_backup(found, source, each, was_copy) for each in rotated):
+        # Logs often start with the same lines, so one that may be a log of its own is no backup.
+        may_be_log = source.may_be_live or (found.is_named and live is None)
+        is_backup = not (is_left_out or may_be_log) and any(
+            _is_backup(found, source, each, was_copy) for each in rotated if not each.may_be_live
+        )
+        if is_left_out or is_backup:
+            source.is_copy = is_backup and not source.is_compressed
             with Content(found.path, found.inode) as content:
                 source.skip_to_end(content, source.size)
         plan.new.append(source)
@@ -124,6 +140,18 @@ def _may_be_syncing(found: Found) -> bool:
     return quiet_seconds(found.status) < QUIET_SECONDS + found.status.st_size / _SLOWEST_SYNC
 
 
+def _is_held_as_copy(plan: Plan, found: Found, source: Source, other: Source) -> bool:
+    """Whether a file is a copy of another source, for now.
+
+    One that may be a log of its own is held only for as long as a rotation could take.
+    """
+    if found.may_be_live and not _may_be_syncing(found):
+        return False
+    is_copy = _is_copy(found, source, other)
+    plan.is_provisional |= is_copy and found.may_be_live
+    return is_copy
+
+
 def _is_being_shredded(found: Found, content: Content) -> bool:
     """Whether logrotate's shred is filling a file with random bytes, or with three that repeat."""
     if content.is_compressed or not _may_be_syncing(found):
@@ -139,11 +167,16 @@ def _set_twins_aside(plan: Plan, fresh: dict[Found, Source], placed: Sequence[So
     kept = {uncompressed_name(source.path): source for source in placed}
     for found, source in sorted(fresh.items(), key=lambda pair: pair[1].is_compressed):
         twin = kept.setdefault(uncompressed_name(found.path), source)
-        if twin is not source and not source.is_live:
+        if twin is source or source.is_live:
+            continue
+        if source.may_be_live or twin.may_be_live:  # a log may begin again beside its archive
+            is_twin = _is_held_as_copy(plan, found, source, twin)
+        else:
             with Content(found.path, found.inode) as content:
-                if twin.has_part_of_head(content):
-                    plan.copies.append(found)
-                    del fresh[found]
+                is_twin = twin.has_part_of_head(content)
+        if is_twin:
+            plan.copies.append(found)
+            del fresh[found]
 
 
 def _find_missing(
@@ -151,12 +184,22 @@ def _find_missing(
     missing: Sequence[Source],
     fresh: dict[Found, Source],
     spares: Callable[[str], list[Found]],
+    copies: Collection[int],
 ) -> None:
-    """Give each missing source the oldest file that has its bytes, and take that from `fresh`."""
+    """Give each missing source the oldest file that has its bytes, and take that from `fresh`.
+
+    `copies` has the inode numbers of the files that were copies at the last look.
+    """
     left = sorted(missing, key=lambda source: -source.offset)  # the surest first
     for test in (_has_all, _has_part):
         for source in [each for each in left if not each.is_archived]:
-            candidates = [*fresh, *_oddly_named(source, spares)]
+            candidates = [each for each in fresh if not _may_be_other_log(source, each)]
+            if test is _has_all:
+                candidates += _oddly_named(source, spares)
+            else:  # a few bytes prove nothing, so the name or an earlier look must vouch for it
+                candidates = [
+                    each for each in candidates if not each.may_be_live or each.inode[1] in copies
+                ]
             taken = {found.inode for _, found, _ in plan.moves}
             for found in (each for each in candidates if each.inode not in taken):
                 with suppress(PermissionError), Content(found.path, found.inode) as content:
@@ -171,14 +214,60 @@ def _find_missing(
 
 
 def _oddly_named(source: Source, spares: Callable[[str], list[Found]]) -> list[Found]:
-    """List the files near a source that it may have been renamed or copied to."""
-    directory, name = os.path.split(source.origin)
-    stem = os.path.join(directory, os.path.splitext(name)[0])
+    """List the files that no pattern knows, but that a source may have been renamed or copied to.
+
+    The same bytes are not enough, because another log may start with the same lines.
+    """
+    stem = os.path.splitext(source.origin)[0]
     return [
         found
-        for found in spares(directory)
-        if found.inode == source.inode or found.path.startswith((stem, source.path or stem))
+        for found in spares(os.path.dirname(source.origin))
+        if source.has_inode_of(found)
+        or (found.path.startswith((stem, source.path or stem)) and _may_be_copy(source, found))
     ]
+
+
+def _may_be_copy(source: Source, found: Found) -> bool:
+    """Whether a file's name shows that it is a copy, or else its times do."""
+    if uncompressed_name(found.path) == uncompressed_name(source.path):
+        return True
+    if is_backup_name(source.origin, found.path):
+        return True
+    if not (source.is_live and is_numbered_name(source.origin, found.path)):
+        return False
+    # A copy that was finished before the log was last read to its end has nothing to add.
+    earliest_ns = source.live_ns - TICK_NS - _copying_ns(source.size)
+    return found.born_ns > max(earliest_ns, 0) and _was_written_like_copy(source, found)
+
+
+def _was_written_like_copy(source: Source, found: Found) -> bool:
+    """Whether a file was written in one go, and not after the log had begun again."""
+    status, live = found.status, regular_status(source.origin)
+    if found.path != uncompressed_name(found.path):
+        return True  # an archive is made later, and no program logs to one
+    if live and status.st_mtime_ns > live.st_ctime_ns + TICK_NS:
+        return False
+    longest_ns = QUIET_SECONDS * 10**9 + _copying_ns(status.st_size)
+    return not 0 < found.born_ns < status.st_mtime_ns - longest_ns
+
+
+def _copying_ns(size: int) -> float:
+    return size / _SLOWEST_SYNC * 10**9
+
+
+def _may_be_other_log(source: Source, found: Found) -> bool:
+    """Whether a file with a rotated name may be a log of its own, and not a source's new place."""
+    if uncompressed_name(found.path) == uncompressed_name(source.path):
+        return False
+    if source.has_inode_of(found):
+        return False
+    if source.is_live:
+        return found.may_be_live and not _was_written_like_copy(source, found)
+    if found.may_be_live:
+        return True  # a rotated file is renamed or compressed, but not copied
+    is_plain = found.path == uncompressed_name(found.path)
+    may_be_sibling = source.may_be_live or (found.is_named and is_plain)
+    return may_be_sibling and regular_status(source.origin) is None  # no log to be rotated from
 
 
 def _has_all(source: Source, found: Found, content: Content) -> bool:

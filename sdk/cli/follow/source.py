@@ -58,6 +58,12 @@ class Source:
     is_archived: bool = False
     #: True if only its name suggests that it was rotated: it has never been seen to move.
     may_be_live: bool = False
+    #: True if the file was taken for a copy of the log. A copy never grows, so that can be undone.
+    is_copy: bool = False
+    #: The file's birth time, or zero if that is not known.
+    born_ns: int = 0
+    #: When the log was last seen with nothing to read, in this file or an earlier one. Or zero.
+    live_ns: int = 0
 
     content: Content | None = field(default=None, metadata=_UNSAVED)
     #: The `version` of the file that has been read to its end.
@@ -75,6 +81,7 @@ class Source:
         source = cls(
             found.origin, found.path, found.inode, status.st_size, status.st_mtime_ns, start, start,
             is_compressed=content.is_compressed, may_be_live=found.may_be_live,
+            born_ns=found.born_ns,
         )  # fmt: skip
         source._set_head(head)
         return source
@@ -91,6 +98,16 @@ class Source:
         content, self.content = self.content, None
         if content is not None:
             content.close()
+
+    def has_inode_of(self, found: Found) -> bool:
+        """Whether a file is this one under any name, and not a new one that was given its inode."""
+        if found.status.st_ino != self.inode[1]:  # the device's number can change at each mount
+            return False
+        return not self.born_ns or found.born_ns in (0, self.born_ns)
+
+    def has_outgrown_copy(self, status: os.stat_result) -> bool:
+        """Whether a file that was taken for a copy has grown, as only a log of its own does."""
+        return self.is_copy and status.st_size > self.size
 
     def is_in(self, content: Content) -> bool:
         """Whether a file has the bytes that were read from this source."""

@@ -13,7 +13,15 @@ from attrs import evolve
 from ..output import counted, warn
 from .content import Content, MovedError
 from .first_rotation import FileId, LastLook, numbered_forms
-from .names import Found, Names, all_files, numbered_logs, regular_status
+from .names import (
+    Found,
+    Names,
+    all_files,
+    numbered_logs,
+    regular_status,
+    rotated_form,
+    uncompressed_name,
+)
 from .rotation import QUIET_SECONDS, Plan, plan_log, quiet_seconds
 from .source import Source, version
 
@@ -40,6 +48,8 @@ class Tracker:
         #: The saved sources whose directories have had no files since the start.
         self.absent = list(sources)
         self.last_look = last_look
+        #: When the latest call of `due` began.
+        self.look_ns = 0
         #: Set when there is something new to save.
         self.has_changed = True
         self.needs_scan = True
@@ -61,7 +71,9 @@ class Tracker:
         self._open: set[Source] = set()
         self._most_open = _open_file_budget()
         for source in self.absent:
-            names.learn(source.origin, source.path, source.modified_ns)
+            if source.is_live and not source.live_ns and source.size <= source.offset:
+                source.live_ns = last_look.time_ns  # an older position has only this time
+            names.learn(source.origin, source.path, source.modified_ns, source.live_ns)
 
     @property
     def is_ready(self) -> bool:
@@ -70,7 +82,7 @@ class Tracker:
 
     def due(self) -> list[tuple[Source, os.stat_result]]:
         """Return the sources that may have something to read, in the order to read them in."""
-        began_ns = time.time_ns()
+        self.look_ns = began_ns = time.time_ns()
         if self.needs_scan or self._names.may_have_changed() or self._has_waiting_changed():
             self._scan()
         if not (self.needs_scan or self._awaits_volume):
@@ -92,6 +104,8 @@ class Tracker:
                 continue
             if (status.st_ino, status.st_size, status.st_ctime_ns) != source.seen:
                 due.append((source, status))
+            elif source.is_live:
+                source.live_ns = began_ns
             elif content is not None and not (status.st_nlink and source.path):
                 self._let_go(source, status)
         due = [pair for pair in reversed(due) if pair[0].origin not in self._unsettled]
@@ -151,6 +165,7 @@ class Tracker:
     def _scan(self) -> None:
         """Match the sources with the files. A log whose files are on the move waits its turn."""
         self.needs_scan = False
+        self._drop_false_copies()
         files = self._names.find()
         if self._unseen is None:
             self._unseen = {f.origin for f in files.values() if not self._is_known(f.origin)}
@@ -207,6 +222,31 @@ class Tracker:
             warn(f"not sending {files_left} from before this first run, such as {left_out[-1]}")
             self._left_out = []
 
+    def _drop_false_copies(self) -> None:
+        """Forget each supposed copy that has grown, and what was learned from its name.
+
+        If a pattern names such a file, the scan then finds it as a new one.
+        """
+        for source in [each for each in self.sources if _is_false_copy(each)]:
+            dropped = [source]
+            if form := rotated_form(source.origin, source.path):
+                self._names.forget(source.origin, form)
+                dropped = [
+                    each
+                    for each in self.sources
+                    if each.origin == source.origin
+                    and form.fullmatch(os.path.basename(uncompressed_name(each.path)))
+                ]
+            for each in dropped:
+                self._close(each)
+            self.sources = [each for each in self.sources if each not in dropped]
+            self.has_changed = True
+            if source.lines_sent:
+                warn(
+                    f"{source.origin}: lines may be lost: it was truncated or replaced, and "
+                    f"{source.path or 'a deleted file'} is not its copy but another log"
+                )
+
     def _has_learned_name(
         self, log: str, files: list[Found], spares: Callable[[str], list[Found]]
     ) -> bool:
@@ -217,7 +257,7 @@ class Tracker:
         others = spares(os.path.dirname(log))
         same = look.same_files(log, others)
         if same and look.is_rotation(log, same[0]):
-            return self._names.learn(log, same[0].path, same[0].status.st_mtime_ns)
+            return self._names.learn(log, same[0].path, same[0].status.st_mtime_ns, look.time_ns)
         # A log that is rotated to names of a known form is not rotated to its neighbours' too.
         alike = numbered_forms(log, others) if files in ([], [live]) else []
         if suspects := sorted(look.written_since(same + alike)):
@@ -276,6 +316,8 @@ class Tracker:
             if status is None or (status.st_dev, status.st_ino) != source.inode:
                 return False
             found = Found(source.path, source.origin, False, status)
+        if found.path != source.path and not source.has_inode_of(found):
+            return False
         is_unchanged = (found.status.st_size, found.status.st_mtime_ns) == (
             source.size,
             source.modified_ns,
@@ -283,17 +325,20 @@ class Tracker:
         # Each rotation renames every archive, and there may be hundreds.
         if version(found.status) != source.seen and not (source.is_done and is_unchanged):
             try:
+                born_ns = found.born_ns
                 with Content(found.path, found.inode) as content:
                     is_whole = content.is_compressed and source.is_compressed
                     if not (source.has_head(content) if is_whole else source.is_in(content)):
                         return False
                 if is_whole and not _is_same_archive(source, found):
                     return False
+                source.born_ns = born_ns
             except MovedError:
                 self.needs_scan = True
             except PermissionError:
                 pass  # reading it will say so
         if source.path != found.path:
+            source.is_copy &= found.path != found.origin
             source.path, source.origin, self.has_changed = found.path, found.origin, True
             source.may_be_live = False
         if source.size > source.offset and not (source.is_live or source.is_done):
@@ -303,7 +348,7 @@ class Tracker:
     def _apply(self, plan: Plan, placed: list[Source]) -> None:
         for source, found, has_more in plan.moves:
             self._move(source, found, has_more)
-            if self._names.learn(plan.origin, found.path, found.status.st_mtime_ns):
+            if self._names.learn(plan.origin, found.path, found.status.st_mtime_ns, source.live_ns):
                 self.needs_scan = True
                 return  # later files may have such names too, and they come before the live one
         is_reported = False
@@ -315,7 +360,14 @@ class Tracker:
                 f"{plan.origin}: lines may be lost: it was rotated so often that none of the "
                 "files that were seen before is left"
             )
+        known = (*placed, *plan.lost, *(source for source, _, _ in plan.moves))
+        empty_ns = self.last_look.time_ns if plan.origin in self.last_look.empty else 0
+        live_ns = max((source.live_ns for source in known), default=empty_ns)
+        for source in plan.new:
+            source.live_ns = live_ns
+            self._names.learn(plan.origin, source.path, source.modified_ns, live_ns)
         self.sources += plan.new
+        self.needs_scan |= plan.is_provisional
         self._left_out += plan.left_out
         self.has_changed |= bool(plan.new)
         self._copies.pop(plan.origin, None)
@@ -335,8 +387,8 @@ class Tracker:
 
     def _move(self, source: Source, found: Found, has_more: bool) -> None:
         self.has_changed = True
-        size = found.status.st_size
         with Content(found.path, found.inode) as content:
+            size = os.fstat(content.fd).st_size  # a copy may have been listed before it was whole
             if content.is_compressed and _is_still_open(source):
                 # The program may still write to the deleted original, so go on reading that. Once
                 # we are past the end of the archive, it can be taken as sent.
@@ -351,6 +403,11 @@ class Tracker:
             if source.is_done or not (has_more or content.problem):  # a copy may even be shorter
                 source.skip_to_end(content, size)
             source.is_compressed = content.is_compressed
+        if source.is_compressed:
+            source.is_copy = False
+        elif source.is_live and found.path != source.path:
+            source.is_copy = not source.has_inode_of(found)
+        source.born_ns = found.born_ns
         source.may_be_live &= source.path == found.path
         source.path, source.inode, source.seen = found.path, found.inode, None
         source.size, source.modified_ns = size, found.status.st_mtime_ns
@@ -392,6 +449,24 @@ def _bare_directories(directories: set[str]) -> set[str]:
 def _is_same_archive(source: Source, found: Found) -> bool:
     """Whether a compressed file is the one that was read, or that one with more added."""
     return found.status.st_size == source.size or source.is_live
+
+
+def _is_false_copy(source: Source) -> bool:
+    """Whether a supposed copy has grown. A later copy that is written over it has other bytes."""
+    if not source.is_copy:
+        return False
+    if source.content is not None:
+        return source.has_outgrown_copy(os.fstat(source.content.fd)) and _is_still_open(source)
+    status = regular_status(source.path)
+    if status is None or not source.has_outgrown_copy(status):
+        return False
+    try:
+        with Content(source.path, source.inode) as content:
+            return source.is_in(content)
+    except MovedError:
+        return False
+    except PermissionError:
+        return True
 
 
 def _is_still_open(source: Source) -> bool:

@@ -1,3 +1,5 @@
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -12,6 +14,12 @@ def log(tmp_path):
 @pytest.fixture
 def data(tmp_path):
     return tmp_path / "data"
+
+
+@pytest.fixture
+def birth_times(tmp_path):
+    if sys.platform == "linux" and not int(subprocess.check_output(["stat", "-c%W", tmp_path])):
+        pytest.skip("the file system keeps no birth times")
 
 
 @pytest.fixture

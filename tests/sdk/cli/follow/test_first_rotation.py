@@ -2,20 +2,11 @@
 
 import os
 import shutil
-import subprocess
-import sys
 
 import pytest
 
-from sdk.cli.follow import first_rotation
 from sdk.cli.follow.names import regular_status
 from tests.support.following import append, compress, following, numbered, rotate, run_once, values
-
-
-@pytest.fixture
-def birth_times(tmp_path):
-    if sys.platform == "linux" and not int(subprocess.check_output(["stat", "-c%W", tmp_path])):
-        pytest.skip("the file system keeps no birth times")
 
 
 def rotate_unseen(log, data):
@@ -140,7 +131,7 @@ def test_another_log_that_gets_its_inode_is_not_taken_for_it(log, data, capsys, 
 
 
 def test_without_birth_times_it_is_named_and_not_sent(log, data, capsys, monkeypatch):
-    monkeypatch.setattr(first_rotation, "_born_ns", lambda found: 0)
+    monkeypatch.setattr("sdk.cli.follow.names.birth_ns", lambda path, status: 0)
     rotated = rotate_unseen(log, data)
     run_once(data, log)
     assert values(data) == []

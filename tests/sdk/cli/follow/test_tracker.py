@@ -384,6 +384,7 @@ def test_it_says_when_a_rotated_file_is_cut_short(log, data, age, capsys):
     assert f"after line {len(sent):,}: the gzip data is cut short" in capsys.readouterr().err
 
 
+@pytest.mark.usefixtures("birth_times")
 @pytest.mark.parametrize("form", ["app_{}.log", "app.log.v{}.bak"])
 @pytest.mark.parametrize("move", [os.rename, shutil.copyfile])
 @pytest.mark.parametrize("compresses", [False, True])
