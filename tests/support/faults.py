@@ -2,6 +2,7 @@
 
 import errno
 import os
+from functools import cache
 from pathlib import Path
 
 from storage_local import SyncError
@@ -46,6 +47,19 @@ class _Directory:
     def __init__(self):
         self.names = {}
         self.durable = {}
+        self.moved_to = {}  # by name: the directory that a file went to since the last sync
+
+    def after_power_loss(self, has_reached_disk):
+        """A rename is atomic, so a file that has not arrived elsewhere is still here."""
+        if not has_reached_disk(self):
+            return self.durable
+        return self.names | {
+            name: self.durable[name]
+            for name, other in self.moved_to.items()
+            if name in self.durable
+            and not has_reached_disk(other)
+            and self.durable[name] not in other.durable.values()
+        }
 
 
 class FaultyFileSystem(FileSystem):
@@ -68,7 +82,8 @@ class FaultyFileSystem(FileSystem):
 
     def after_power_loss(self, target, rng=None):
         """Make `target` what `top` would be after power loss."""
-        self._save(self._tree, Path(target), rng)
+        has_reached_disk = cache(lambda directory: rng and rng.random() < 0.5)
+        self._save(self._tree, Path(target), rng, has_reached_disk)
 
     def write_files(self, writes):
         return [self._write(*write) for write in writes]
@@ -101,6 +116,9 @@ class FaultyFileSystem(FileSystem):
         self._do("rename", source, target)
         moved = self._names(source).pop(os.path.basename(source))
         self._names(target)[os.path.basename(target)] = moved
+        old, new = (self._node(os.path.dirname(each)) for each in (source, target))
+        if new is not old:
+            old.moved_to[os.path.basename(source)] = new
 
     def remove(self, path):
         self._do("remove", path)
@@ -169,7 +187,7 @@ class FaultyFileSystem(FileSystem):
         node = self._node(path)
         if isinstance(node, _Directory):
             self._strike("sync", path)
-            node.durable = node.names.copy()
+            node.durable, node.moved_to = node.names.copy(), {}
         else:
             try:
                 self._strike("sync", path)
@@ -195,13 +213,13 @@ class FaultyFileSystem(FileSystem):
         node.durable = node.names.copy()
         return node
 
-    def _save(self, node, path, rng):
+    def _save(self, node, path, rng, has_reached_disk):
         if isinstance(node, _File):
             path.write_bytes(node.after_power_loss(rng))
             return
         path.mkdir()
-        for name, child in (node.names if rng and rng.random() < 0.5 else node.durable).items():
-            self._save(child, path / name, rng)
+        for name, child in node.after_power_loss(has_reached_disk).items():
+            self._save(child, path / name, rng, has_reached_disk)
 
 
 def once(number, fault=errno.ENOSPC):
