@@ -4,13 +4,11 @@ import os
 from collections.abc import Iterator
 from typing import Self
 
-from ..lines import UnreadableError, compression_of, decompress
+from ..lines import HOLE, UnreadableError, compression_of, decompress
 
 CHUNK = 256 << 10
 #: This many bytes at a file's start, and before a position, tell it from other files.
 SAMPLE = 4096
-
-_HOLE = bytes(4)  # more NULs than any encoding starts with
 
 
 class MovedError(Exception):
@@ -69,12 +67,9 @@ class Content:
         return self._buffer[:size]
 
     def first_text(self) -> tuple[int, bytes]:
-        """Return where the text starts, and a sample of it.
-
-        A writer that does not append keeps its offset across a truncation, which leaves NULs.
-        """
+        """Return where the text starts, after any hole, and a sample of it."""
         start, data = 0, self.read(0, SAMPLE)
-        if not data.startswith(_HOLE):
+        if not data.startswith(HOLE):
             return start, data
         while data and data == bytes(len(data)):
             start += len(data)

@@ -82,9 +82,9 @@ def is_backup_name(origin: str, path: str) -> bool:
     return _adds(origin, path, f"(?:{_ADDED_NUMBER})?{_ADDED_WORD}(?:{_ADDED_NUMBER}|\\d+)?")
 
 
-def is_numbered_name(origin: str, path: str) -> bool:
-    """Whether a name is a log's with a number added. app-2.log may be a copy, or another log."""
-    return _adds(origin, path, _ADDED_NUMBER)
+def is_derived_name(origin: str, path: str) -> bool:
+    """Whether a name may be that of a copy or of another log, as app-2.log and app.log.Mon may."""
+    return path.startswith(origin) or _adds(origin, path, _ADDED_NUMBER)
 
 
 def _adds(origin: str, path: str, addition: str) -> bool:

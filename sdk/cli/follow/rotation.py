@@ -16,7 +16,7 @@ from .content import CHUNK, SAMPLE, Content, MovedError
 from .names import (
     Found,
     is_backup_name,
-    is_numbered_name,
+    is_derived_name,
     oldest_first,
     regular_status,
     uncompressed_name,
@@ -233,7 +233,7 @@ def _may_be_copy(source: Source, found: Found) -> bool:
         return True
     if is_backup_name(source.origin, found.path):
         return True
-    if not (source.is_live and is_numbered_name(source.origin, found.path)):
+    if not (source.is_live and is_derived_name(source.origin, found.path)):
         return False
     # A copy that was finished before the log was last read to its end has nothing to add.
     earliest_ns = source.live_ns - TICK_NS - _copying_ns(source.size)

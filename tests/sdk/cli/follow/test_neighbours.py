@@ -68,6 +68,18 @@ def test_a_new_neighbour_whose_name_is_not_that_of_a_copy(log, data, name):
     assert values(data) == [BANNER, b"next"]
 
 
+@pytest.mark.usefixtures("birth_times")
+@pytest.mark.parametrize("name", ["app.log.Mon", "app.log_archive", "app_1.log"])
+def test_a_new_copy_under_an_odd_name_is_read(log, data, name):
+    append(log, [BANNER])
+    run_once(data, log)
+    append(log, [b"unread"])
+    shutil.copyfile(log, log.with_name(name))
+    log.write_bytes(b"next\n")
+    run_once(data, log)
+    assert values(data) == [BANNER, b"unread", b"next"]
+
+
 def test_a_new_neighbour_that_was_written_after_the_truncation(log, data):
     append(log, [BANNER])
     run_once(data, log)
