@@ -35,7 +35,7 @@ from storage_local.records.record import Record
 
 from ...routing.hints import HINTED, PINNED
 from ..kafka.encoding import encode
-from ..kafka.failure import BAD_RECORDS, Failure
+from ..kafka.failure import BAD_RECORDS, Code, Failure
 from ..kafka.partition import SEQUENCES, BatchListener, Sendable, Stamp
 from ..kafka.settings import REMEMBERED_BATCHES
 from ..kafka.splitting import split
@@ -44,6 +44,9 @@ from .refusals import Refusals
 from .upstream import Partition, Sender, log_name
 
 _ABORT, _COMMIT = b"\0\0\0\0", b"\0\0\0\1"  # the keys of transaction markers
+# A Produce request gets INVALID_TOPIC_EXCEPTION only for one of Kafka's own topics. A name that
+# collides with another gets it for Metadata, which fails no batch, so those records wait.
+_NEVER_TAKEN = {*BAD_RECORDS, Code.INVALID_TOPIC_EXCEPTION}
 
 
 @define
@@ -207,7 +210,7 @@ class Progress:
     def on_failed(self, batch: Sendable, failure: Failure) -> bool:
         """Retry, unless Kafka will never take the records. An operator can fix other errors."""
         state = self._state
-        if failure.code in BAD_RECORDS:
+        if failure.code in _NEVER_TAKEN:
             if (disk_failure := self.set_aside(batch, failure.reason)) is None:
                 return False
             failure = disk_failure

@@ -50,3 +50,5 @@ class KafkaUpstream(Upstream):
 
     def check_topic(self, topic: str) -> None:
         check_topic_name(topic)
+        if topic == "__cluster_metadata":  # a broker calls it unknown, so it would wait for ever
+            raise InvalidValueError(f"Kafka keeps the name {topic!r} for its own log")

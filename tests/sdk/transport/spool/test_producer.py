@@ -17,7 +17,7 @@ from sdk.errors import (
     WaitTimeoutError,
 )
 from sdk.routing.murmur2 import partition_for_key
-from sdk.transport.spool import transport
+from sdk.transport.spool import service, transport
 from sdk.transport.spool.directory import SpoolDirectory
 from tests.support.command import forebay
 from tests.support.kafka import wait_until
@@ -230,3 +230,27 @@ def test_a_disk_error_that_ends_each_attempt_to_forward_is_logged(spooled, monke
         producer.send("t", b"v")
         wait_until(lambda: "cannot save a position" in caplog.text, "the warning")
     assert caplog.text.count("cannot save a position") == 1
+
+
+def test_records_for_one_of_kafkas_own_topics_are_set_aside(fake, spooled):
+    fake.script += [17]
+    with spooled(linger_ms=60_000) as producer:
+        for _ in range(3):
+            producer.send("__consumer_offsets", b"v")
+        with pytest.raises(UndeliveredError, match="3 x refused by Kafka"):
+            producer.wait_forwarded(60)
+        with pytest.raises(InvalidValueError, match="its own log"):
+            producer.send("__cluster_metadata", b"v")
+        producer.send("t", b"v")
+        producer.wait_forwarded(60)
+
+
+def test_records_for_a_name_that_collides_wait_for_the_operator(fake, spooled, caplog, monkeypatch):
+    monkeypatch.setattr(service, "_REPORT_AFTER", 0)
+    fake.topic_errors["a.b"] = 17
+    with spooled() as producer:
+        producer.send("a.b", b"v")
+        wait_until(lambda: "INVALID_TOPIC_EXCEPTION" in caplog.text, "the warning")
+        del fake.topic_errors["a.b"]
+        producer.wait_forwarded(60)
+    assert fake.values("a.b") == [b"v"]
