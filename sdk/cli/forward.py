@@ -17,6 +17,7 @@ from ..transport.kafka.failure import Failure
 from ..transport.spool.backlog import Backlog
 from ..transport.spool.binding import Binding, WrongClusterError
 from ..transport.spool.directory import SpoolDirectory
+from ..transport.spool.fence import Fence
 from ..transport.spool.refusals import Refusals
 from ..transport.spool.service import ForwardingService
 from ..transport.spool.upstream import Upstream
@@ -27,6 +28,7 @@ from .output import counted, printable, progress_bar, warn
 
 _POLL_INTERVAL = 0.05
 _STORE_POLL_INTERVAL = 0.2
+_PAUSE_FOR_REMOVAL = 0.5  # opening a store would add files to a directory that is being emptied
 _ORPHAN_RECOVERY_INTERVAL = 2.0
 _TIMEOUT_WHEN_REFUSED = 1.0  # other partitions may still make progress
 _WARN_AFTER = 3.0
@@ -71,33 +73,44 @@ def forward(
     if follow and not rebind:
         _wait_for_producer(directory)
     started = time.monotonic()
-    with open_directory(directory) as store, ExitStack() as stack:
-        if is_spool(store.path):
-            if keep_partitions:
-                raise click.UsageError("a spool keeps the partitions that were named, by itself")
-            SpoolDirectory(store).create()
-            binding = Binding(SpoolDirectory(store), upstream)
-            binding.join(rebind)
-            stack.callback(binding.leave)
-        elif rebind:
-            raise click.UsageError("--rebind is for a spool; any other store can go to any cluster")
-        store.finish_journals()
-        while True:  # with --follow, start again if another cluster appears at the address
+    while True:  # with --follow, start again if another cluster or another store takes its place
+        with open_directory(directory) as store, ExitStack() as stack:
+            if was_spool := is_spool(store.path):
+                if keep_partitions:
+                    raise click.UsageError(
+                        "a spool keeps the partitions that were named, by itself"
+                    )
+            elif rebind:
+                raise click.UsageError(
+                    "--rebind is for a spool; any other store can go to any cluster"
+                )
             spool = _open_spool(store, upstream, math.inf if follow else config.delivery_timeout)
-            progress = _Progress(spool)
-            service = ForwardingService(spool, upstream, config, warn, keep_partitions)
+            fence = spool.open_fence()
+            stack.callback(fence.release)
+            if was_spool:
+                binding = Binding(spool, upstream)
+                binding.join(rebind)
+                stack.callback(binding.leave)
+            store.finish_journals()
+            progress = _Progress(spool, fence)
+            service = ForwardingService(spool, fence, upstream, config, warn, keep_partitions)
             try:
                 with progress_bar(
                     None if follow else progress.total, not quiet, " records"
                 ) as advance:
-                    if not follow:
+                    if follow:
+                        progress.wait_until_replaced(advance, service)
+                    else:
                         progress.wait_until_done(advance, service, config.delivery_timeout)
-                        break
-                    progress.wait_until_cluster_changes(advance, service)
             finally:
                 service.stop(timeout=1 if progress.left else None)
-        refusals = Refusals(store.path)
-        refused = refusals.take_unreported()
+            if not follow:
+                refusals = Refusals(store.path)
+                refused = refusals.take_unreported()
+                break
+        rebind = False  # that was for the old spool
+        time.sleep(_PAUSE_FOR_REMOVAL)
+        _wait_for_producer(directory, was_spool)
     if not quiet:
         records = counted(service.stored_records, "record")
         seconds = time.monotonic() - started
@@ -112,21 +125,23 @@ def forward(
         raise click.ClickException(f"{upstream.name} refused {records}, now in {refusals.path}")
 
 
-def _wait_for_producer(directory: str) -> None:
+def _wait_for_producer(directory: str, needs_spool: bool = False) -> None:
     """Wait until a producer has set up a store or a spool."""
-    if missing := _what_is_missing(directory):
+    if missing := _what_is_missing(directory, needs_spool):
         warn(f"{missing}; waiting for a producer")
-        while _what_is_missing(directory):
+        while _what_is_missing(directory, needs_spool):
             time.sleep(_STORE_POLL_INTERVAL)
 
 
-def _what_is_missing(directory: str) -> str | None:
+def _what_is_missing(directory: str, needs_spool: bool = False) -> str | None:
     try:
         with open_directory(directory) as store:
-            # Without either, it may be a spool that is half made, and looks like a plain store.
-            if store.topics() or os.path.exists(SpoolDirectory(store).cluster_path):
+            if os.path.exists(SpoolDirectory(store).cluster_path):
                 return None
-            return f"there is no topic in {store.path}"
+            if needs_spool:  # what is left of the old one may look like a plain store
+                return f"there is no spool in {store.path}"
+            # Without a topic, it may be a spool that is half made.
+            return None if store.topics() else f"there is no topic in {store.path}"
     except NoStoreError as error:
         return error.message
 
@@ -134,7 +149,9 @@ def _what_is_missing(directory: str) -> str | None:
 def _open_spool(store: Store, upstream: Upstream, timeout: float) -> SpoolDirectory:
     """Open the forwarding state. A plain store has one for each cluster, so ask which it is."""
     if is_spool(store.path):
-        return SpoolDirectory(store)
+        spool = SpoolDirectory(store)
+        spool.create()
+        return spool
     deadline, wait = time.monotonic() + timeout, _WARN_AFTER
     while isinstance(
         found := upstream.identify(min(wait, deadline - time.monotonic()), retry=True), Failure
@@ -152,8 +169,9 @@ def _open_spool(store: Store, upstream: Upstream, timeout: float) -> SpoolDirect
 class _Progress:
     """Reads progress from disk, so it also shows that of a forwarder in another process."""
 
-    def __init__(self, spool: SpoolDirectory) -> None:
+    def __init__(self, spool: SpoolDirectory, fence: Fence) -> None:
         self._spool = spool
+        self._fence = fence
         self._backlog = Backlog(spool)
         self._goal = self._backlog.goal()
         self.total = self.left = self._backlog.records_before(self._goal)
@@ -162,7 +180,7 @@ class _Progress:
         self, advance: Callable[[int], object], service: ForwardingService, timeout: float
     ) -> None:
         progressed, pause = time.monotonic(), _POLL_INTERVAL
-        while not self._backlog.is_reached(self._goal):
+        while not self._backlog.is_reached(self._goal) and self._fence.is_intact():
             time.sleep(pause)
             began, before = time.monotonic(), self.left
             self.left = self._backlog.records_before(self._goal)
@@ -177,17 +195,20 @@ class _Progress:
                 why = errors[0].reason if errors else "no progress within delivery_timeout_ms"
                 records = counted(self.left, "record")
                 raise click.ClickException(f"{why}; {records} left to forward")
+        self._fence.check()  # records that are gone look forwarded
         self.left = 0
 
-    def wait_until_cluster_changes(
+    def wait_until_replaced(
         self, advance: Callable[[int], object], service: ForwardingService
     ) -> None:
-        """Show progress until the store needs another cluster's positions. That may never be."""
+        """Show progress until the store is gone, or needs another cluster's positions."""
         shown = 0
         while self._spool.cluster_id is None or not any(
             isinstance(error.cause, WrongClusterError) for error in service.troubles
         ):
             for _ in range(round(_ORPHAN_RECOVERY_INTERVAL / _POLL_INTERVAL)):
+                if service.has_stopped:
+                    return
                 time.sleep(_POLL_INTERVAL)
                 shown, before = service.stored_records, shown
                 advance(shown - before)

@@ -9,6 +9,7 @@ to_rocketmq        RocketMQ behind a spool
 rocketmq_sender    sends each queue's records to RocketMQ, in order and at least once
 rocketmq_messages  makes messages of stored records: ids, delays and checks
 lookup             asks the cluster for partition counts
+unforwarded        one producer's records until they are forwarded, so that it sees a loss
 service            the forwarder, and the thread that runs it while it holds the lock
 topic              forwards one topic's logs in key order, and repartitions records if it must
 log                reads one local log, and keeps its position up to date with the answers
@@ -17,4 +18,5 @@ upstream           what the spool needs from either kind of cluster
 backlog            what is left to forward, read from disk by any process
 refusals           the records that the cluster will never take
 directory          the files under `spool/` in a store: positions and partition counts
+fence              keeps a process out of a spool that was deleted, moved or replaced
 """

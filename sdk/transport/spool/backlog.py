@@ -12,6 +12,11 @@ from .refusals import Refusals
 #: The end offset of each log that had records left to forward when the goal was taken.
 Goal = dict[tuple[Topic, int], int]
 
+#: The metrics of a spool that is gone.
+NO_BACKLOG: dict[str, float] = dict.fromkeys(
+    ("spool-backlog-records", "spool-backlog-age-ms", "spool-bytes", "spool-refused-total"), 0
+)
+
 
 class Backlog:
     def __init__(self, directory: SpoolDirectory) -> None:

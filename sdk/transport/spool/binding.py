@@ -64,7 +64,7 @@ class Binding:
 
         With `rebind`, the spool and all its records go to our cluster from now on.
         """
-        path = os.path.join(self._directory.path, "users.lock")
+        path = self._directory.users_path
         self._users_lock = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
         try:
             # `identify` may take long, so it runs outside the lock.

@@ -33,6 +33,7 @@ from storage_local.topics import MAX_PARTITIONS
 
 from ..kafka.protocol import ProducerId
 from ..kafka.settings import REMEMBERED_BATCHES
+from .fence import Fence
 
 #: A position that has never been saved.
 BLANK = bytes(POSITION_SIZE)
@@ -187,6 +188,7 @@ class SpoolDirectory:
         self._settings = os.path.join(store.path, SPOOL_SETTINGS)
         self._positions = self._shared_positions = os.path.join(store.path, POSITIONS)
         self.lock_path = os.path.join(self.path, "forwarder.lock")
+        self.users_path = os.path.join(self.path, "users.lock")
         self.cluster_path = os.path.join(self.path, "cluster.json")
         self._queues = os.path.join(self.path, "queues")
         self._spare = os.path.join(self.path, "spare")
@@ -209,6 +211,14 @@ class SpoolDirectory:
                 if (found := self.fs.size(self._spare) or 0) < _SPARE_BYTES:
                     with suppress(OSError, DiskError):  # a full spool must still open
                         self._extend(self._spare, found, _SPARE_BYTES)
+
+    @typed_errors
+    def open_fence(self) -> Fence:
+        """Tie this process to the store that is here now. Call `create` first."""
+        if self.cluster_id is not None:
+            return Fence(self.store, [self.lock_path])
+        self.fs.create(self.users_path)
+        return Fence(self.store, [self.lock_path, self.users_path])
 
     def max_bytes(self) -> int | None:
         """Return the spool's size limit, or None for an ordinary store."""

@@ -61,6 +61,8 @@ class ForwarderState:
     report: Callable[[str], None]
     #: Saves the changed positions at once.
     save: Callable[[], None]
+    #: Raises StoreError if the directory no longer holds the store that was opened.
+    check_fence: Callable[[], None]
     #: What is left of `buffer_memory`.
     free_memory: int
     #: The fingerprint of the cluster that the sender is talking to.
@@ -231,6 +233,7 @@ class Progress:
         return None
 
     def store_refused(self, partition: int, batch: Sendable, mark: int, reason: str) -> None:
+        self._state.check_fence()  # or this would make the directory again, open to other users
         refusals = self._state.refusals
         refusals.add(self._topic, partition, batch, mark, self.position.topic.hex() + self.slot[0])
         count = len(batch.record_ids)

@@ -16,6 +16,7 @@ from ...config.producer import Config
 from ..kafka.failure import Failure, quoted
 from .binding import Binding, WrongClusterError
 from .directory import SpoolDirectory
+from .fence import Fence
 from .log import ForwarderState, Progress
 from .refusals import Refusals
 from .topic import TopicForwarder
@@ -56,8 +57,10 @@ class Forwarder:
         config: Config,
         report: Callable[[str], None],
         keep_partitions: bool = False,
+        check_fence: Callable[[], None] = lambda: None,
     ) -> None:
         self._directory = directory
+        self._check_fence = check_fence
         self._always_syncs = config.store.fsync
         self._keep_partitions = keep_partitions
         self._max_bytes = directory.max_bytes()
@@ -73,6 +76,7 @@ class Forwarder:
             upstream.name,
             report,
             self._save_positions,
+            check_fence,
             config.buffer_memory,
         )
         self._cluster_id: str | None = None
@@ -103,6 +107,7 @@ class Forwarder:
             self._advance(name, now)
         if self._needs_cluster_id and self.sender.cluster_id is None:
             self.sender.refresh()
+        self._check_fence()  # after reading, so that no other store's records can leave
         self.sender.poll(self._check_store_at - time.monotonic(), lambda: state.ready)
         self._check_cluster()
         self._save_positions()
@@ -123,6 +128,7 @@ class Forwarder:
 
     def _save_positions(self) -> None:
         """Save the positions that have changed."""
+        self._check_fence()
         changed, self._state.unsaved = self._state.unsaved, {}
         self._unsynced |= changed
         now = time.monotonic()
@@ -216,15 +222,20 @@ class Forwarder:
 
 
 class ForwardingService:
-    """A thread that forwards a store whenever no other process does."""
+    """A thread that forwards a store whenever no other process does. It ends if the store goes.
+
+    It calls `on_turn` often, whether or not it is the one that forwards.
+    """
 
     def __init__(
         self,
         directory: SpoolDirectory,
+        fence: Fence,
         upstream: Upstream,
         config: Config,
         report: Callable[[str], None],
         keep_partitions: bool = False,
+        on_turn: Callable[[], None] = lambda: None,
     ) -> None:
         #: Why partitions are stuck, as far as this process knows.
         self.troubles: list[Failure] = []
@@ -232,7 +243,7 @@ class ForwardingService:
         self.stored_records = self.possible_duplicates = 0
         self._path, self._cluster_id = directory.store.path, directory.cluster_id
         self._upstream, self._config, self._keep_partitions = upstream, config, keep_partitions
-        self._report = report
+        self._fence, self._report, self._on_turn = fence, report, on_turn
         self._forwarder: Forwarder | None = None
         #: The metrics of earlier forwarders' connections, and the latest one's sender.
         self._connections: tuple[dict[str, float], Sender | None] = {}, None
@@ -280,12 +291,15 @@ class ForwardingService:
 
     def _run(self) -> None:
         try:
-            while not self._stopping.is_set():
+            while self._fence.is_intact() and not self._stopping.is_set():
                 pause = _RETRY_LOCK_AFTER
                 try:
+                    self._on_turn()
                     if self._try_lock():
                         self._forward()
                 except Exception as error:  # everything is on disk, so starting afresh is safe
+                    if not self._fence.is_intact():
+                        break
                     reason = str(error) if isinstance(error, StoreError | OSError) else repr(error)
                     is_transient = getattr(error, "retriable", False)
                     # Report it at once, because the next attempt resets the delay.
@@ -293,6 +307,9 @@ class ForwardingService:
                     self._set_errors([failure], report_after=0)
                     pause *= 1 if is_transient else 5
                 self._stopping.wait(pause)
+            if not self._fence.was_intact:
+                self._report(f"forwarding has stopped: {self._fence.reason}")
+                self._on_turn()
         finally:
             fcntl.flock(self._lock, fcntl.LOCK_UN)  # a forked child may have the descriptor too
             self._close_lock()
@@ -306,9 +323,15 @@ class ForwardingService:
 
     def _forward(self) -> None:
         with open_store(self._path, create=False) as store:
+            self._fence.guard(store)
             directory = SpoolDirectory(store, self._cluster_id)
             self._forwarder = forwarder = Forwarder(
-                directory, self._upstream, self._config, self._report, self._keep_partitions
+                directory,
+                self._upstream,
+                self._config,
+                self._report,
+                self._keep_partitions,
+                self._fence.check,
             )
             self._connections = self.connection_metrics(), forwarder.sender
             stored, duplicates = self.stored_records, self.possible_duplicates
@@ -318,6 +341,7 @@ class ForwardingService:
                     self.stored_records = stored + forwarder.stored_records
                     self.possible_duplicates = duplicates + forwarder.sender.possible_duplicates
                     self._set_errors(forwarder.errors, _REPORT_AFTER)
+                    self._on_turn()
                 forwarder.finish()
 
     def _set_errors(self, errors: list[Failure], report_after: float) -> None:

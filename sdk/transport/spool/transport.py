@@ -23,12 +23,13 @@ from ...runtime.waiting import Wait
 from ..base import Probe, Transport
 from ..kafka.failure import Failure
 from ..local import LocalTransport
-from .backlog import Backlog
+from .backlog import NO_BACKLOG, Backlog
 from .binding import Binding
 from .directory import UNKNOWN_COUNT, Generation, SpoolDirectory, prepare_spool
 from .lookup import PartitionCountLookup
 from .refusals import Refusals
 from .service import SEGMENTS_PER_SPOOL, ForwardingService, add_up
+from .unforwarded import Unforwarded
 from .upstream import SPOOL_BROKER
 from .upstreams import make_upstream
 
@@ -63,6 +64,8 @@ class SpoolTransport(Transport):
                 # This store outlives close(), for metrics() and refusals.
                 directory = SpoolDirectory(open_store(path, layout="partitioned"))
                 directory.create(directory.max_bytes() or self._max_bytes)
+                self._fence = fence = directory.open_fence()
+                undo.callback(fence.release)
                 self._binding = Binding(directory, upstream)
                 self._binding.join()
                 undo.callback(self._binding.leave)
@@ -70,7 +73,16 @@ class SpoolTransport(Transport):
                 directory.store.log.lock.close()
                 self._local = LocalTransport(path, config, "partitioned")
                 undo.callback(self._local.close)
-                self._service = ForwardingService(directory, upstream, config, _warn)
+                fence.guard(self._local.store)
+                self._unforwarded = Unforwarded(directory, fence, _warn)
+                self._service = ForwardingService(
+                    directory,
+                    fence,
+                    upstream,
+                    config,
+                    _warn,
+                    on_turn=self._unforwarded.check_if_due,
+                )
                 undo.callback(self._service.stop)
             except StoreError as error:
                 raise TargetError(str(error)) from error
@@ -117,6 +129,11 @@ class SpoolTransport(Transport):
         self._awaited.setdefault(topic, time.monotonic() + timeout)
 
     def submit(self, shipments: Sequence[Shipment]) -> None:
+        if not self._fence.was_intact:  # the writers' lock notices only that its own file is gone
+            reason = self._fence.reason
+            for _, _, batches in shipments:
+                self._events.append(Failed(batches, reason, retriable=False, may_be_written=False))
+            return
         admitted = []
         self._size_limit.measure_if_due()
         for topic, _, batches in shipments:
@@ -151,9 +168,10 @@ class SpoolTransport(Transport):
 
     def metrics(self) -> dict[str, float]:
         try:
-            metrics = self._backlog.metrics()
+            metrics = self._backlog.metrics() if self._fence.is_intact() else NO_BACKLOG.copy()
         except StoreError as error:
             raise TargetError(str(error)) from error
+        metrics["spool-backlog-records"] += self._unforwarded.lost
         metrics["record-possible-duplicate-total"] = self._service.possible_duplicates
         return metrics | add_up(
             self._lookup.connection_metrics(), self._service.connection_metrics()
@@ -162,43 +180,62 @@ class SpoolTransport(Transport):
     def await_forwarding(self, deadline: float) -> Wait[None]:
         try:
             goal = self._backlog.goal()
-            while not self._backlog.is_reached(goal):
-                is_over = time.monotonic() >= deadline or self._service.has_stopped
-                if is_over and (left := self._backlog.records_before(goal)):
-                    raise WaitTimeoutError(
-                        f"{left} record(s) are still in the spool{self._error_suffix()}"
-                    )
-                if is_over:
-                    break
+            while not (self._backlog.is_reached(goal) or self._is_over(deadline)):
                 yield _POLL_EVERY
+            left = self._backlog.records_before(goal)
+            self._raise_losses()  # last, because records that are gone look forwarded
+            if left:
+                raise WaitTimeoutError(
+                    f"{left} record(s) are still in the spool{self._error_suffix()}"
+                )
             refused = self._refusals.take_causes(self._upstream.name)
         except StoreError as error:
+            self._raise_losses()
             raise TargetError(str(error)) from error
         if refused:
             raise UndeliveredError(refused)
 
     def take_refusals(self) -> dict[str, int]:
+        causes = self._unforwarded.take_losses()
         with suppress(StoreError):  # they stay unreported, for the next to ask
-            return self._refusals.take_causes(self._upstream.name)
-        return {}
+            self._fence.check()
+            causes |= self._refusals.take_causes(self._upstream.name)
+        return causes
 
     def close(self) -> None:
         try:
             self._lookup.stop()
             self._local.close()
             with suppress(StoreError):
-                if left := self._wait_for_forwarder():
+                if (left := self._wait_for_forwarder()) and self._fence.is_intact():
                     where = self._local.store.path
                     _warn(f"{left} record(s) wait in {where} for the next producer or forwarder")
+            self._unforwarded.check()
         finally:
             self._service.stop()
             self._binding.leave()
+            self._fence.release()
 
     def abandon(self) -> None:
         self._local.abandon()
         self._lookup.abandon()
         self._service.abandon()
         self._binding.leave()
+        self._fence.release()
+
+    def _is_over(self, deadline: float) -> bool:
+        """Whether there is no point in waiting longer for the forwarder."""
+        return (
+            time.monotonic() >= deadline or self._service.has_stopped or self._unforwarded.lost > 0
+        )
+
+    def _raise_losses(self) -> None:
+        """Raise if records of ours are gone, or if the whole spool is, with anybody's records."""
+        self._unforwarded.check()
+        if losses := self._unforwarded.take_losses():
+            raise UndeliveredError(losses)
+        if not self._fence.was_intact:
+            raise TargetError(self._fence.reason)
 
     def _error_suffix(self) -> str:
         return "".join(f": {error.reason}" for error in self._service.troubles[:1])
@@ -208,7 +245,7 @@ class SpoolTransport(Transport):
         goal = self._backlog.goal()
         started = progressed = time.monotonic()
         least = self._backlog.records_before(goal)
-        while least:
+        while least and self._fence.is_intact():
             threads.sleep(_POLL_EVERY)
             now, left = time.monotonic(), self._backlog.records_before(goal)
             if left < least:
@@ -225,6 +262,8 @@ class SpoolTransport(Transport):
         assert isinstance(event.ack, int)
         first, offset = event.batches[0], event.ack
         topic, log = self._topics[first.topic], first.log
+        count = sum(batch.record_count for batch in event.batches)
+        self._unforwarded.add(topic.name, log, offset, count)
         if not self._logs_without_count and all(
             batch.mark != hints.HINTED for batch in event.batches
         ):
@@ -261,6 +300,9 @@ class SpoolTransport(Transport):
     def _open_topic(self, name: str, brokers: Sequence[str] | None) -> None:
         """Create or update a topic's logs. `brokers` is None if the cluster has not answered."""
         self._awaited.pop(name, None)
+        if not self._fence.is_intact():
+            self._events.append(RouteFailed(name, self._fence.reason, False))
+            return
         options, is_guess = self._options, brokers is None
         try:
             generation = self._directory.set_count(
