@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from ..errors import DiskError, disk_error
 from ..io.file_writer import write_cached
-from ..io.fs import FileSystem, allowed_mode, open_file_id
+from ..io.fs import FileSystem, open_file_id
 from ..io.overwriting import overwrites_in_place
 from ..io.syncing import sync_file
 from .format import DIRECTORY, MARKER_SIZE, VOID, file_name, remove_journal
@@ -87,8 +87,8 @@ class JournalFile:
 
     def _create(self) -> None:
         path = os.path.join(self._directory, file_name(time.time_ns(), self._journal_id))
-        with suppress(FileExistsError):
-            os.mkdir(self._directory, allowed_mode(os.path.dirname(self._directory)))
+        if not os.path.isdir(self._directory):
+            self._fs.make_directory(self._directory)
         self.fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
         try:
             self._fs.wait_for_lock(self.fd)

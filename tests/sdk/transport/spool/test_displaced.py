@@ -68,7 +68,7 @@ def backlog(cluster, spool):
 
 
 def assert_refuses(producer, topic="t"):
-    with pytest.raises((TargetError, DeliveryError), match=f"{GONE}|journal: No such file"):
+    with pytest.raises((TargetError, DeliveryError), match=GONE):
         producer.send(topic, b"late").result(60)
 
 
@@ -111,7 +111,7 @@ def test_the_old_producer_makes_no_store_in_its_place(fake, spool, remove):
         remove(spool)
         assert_refuses(old)
         assert_refuses(old, "another")
-    assert not [path for path in spool.rglob("*") if path.name != "journal"]
+    assert not list(spool.rglob("*"))
     with Producer(fake.target, spool=spool) as new:
         new.send("t", b"new")
     assert fake.values("t") == [b"old", b"new"]
