@@ -77,6 +77,10 @@ def uncompressed_name(path: str) -> str:
     return _COMPRESSED.sub("", path)
 
 
+def is_dated(path: str) -> bool:
+    return re.search(_DATE, os.path.basename(path)) is not None
+
+
 def is_backup_name(origin: str, path: str) -> bool:
     """Whether a name says that it is a log's backup, as app.bak and app.log.v2.bak do."""
     return _adds(origin, path, f"(?:{_ADDED_NUMBER})?{_ADDED_WORD}(?:{_ADDED_NUMBER}|\\d+)?")

@@ -16,9 +16,11 @@ from .content import CHUNK, SAMPLE, Content, MovedError
 from .names import (
     Found,
     is_backup_name,
+    is_dated,
     is_derived_name,
     oldest_first,
     regular_status,
+    rotated_form,
     uncompressed_name,
 )
 from .source import Source, version
@@ -29,6 +31,7 @@ QUIET_SECONDS = 3.0
 _SLOWEST_SYNC = 5e6  # bytes a second; logrotate syncs a copy before it truncates the log
 _SHORTEST_ARCHIVE = 14  # bytes; a shorter one has only been begun
 _SHORTEST_PATTERN = 16  # bytes; a shorter text may repeat itself by chance
+_LONGEST_BANNER = SAMPLE  # bytes; two logs do not start with more of the same than this
 _CLOCK_SLACK_NS = 2 * 10**9
 
 
@@ -97,12 +100,12 @@ def plan_log(
             plan.left_out.append(found.path)
         was_copy = version(found.status) in copies
         # Logs often start with the same lines, so one that may be a log of its own is no backup.
-        may_be_log = source.may_be_live or (found.is_named and live is None)
+        may_be_log = _may_be_worker(found) or (found.is_named and live is None)
         is_backup = not (is_left_out or may_be_log) and any(
             _is_backup(found, source, each, was_copy) for each in rotated if not each.may_be_live
         )
         if is_left_out or is_backup:
-            source.is_copy = is_backup and not source.is_compressed
+            source.is_copy = is_backup and not source.is_compressed and is_doubtful(origin, found)
             with Content(found.path, found.inode) as content:
                 source.skip_to_end(content, source.size)
         plan.new.append(source)
@@ -145,11 +148,22 @@ def _is_held_as_copy(plan: Plan, found: Found, source: Source, other: Source) ->
 
     One that may be a log of its own is held only for as long as a rotation could take.
     """
-    if found.may_be_live and not _may_be_syncing(found):
+    if _may_be_worker(found) and not _may_be_syncing(found):
         return False
     is_copy = _is_copy(found, source, other)
-    plan.is_provisional |= is_copy and found.may_be_live
+    plan.is_provisional |= is_copy and _may_be_worker(found)
     return is_copy
+
+
+def _may_be_worker(found: Found) -> bool:
+    """Whether a file such as web.2.log may be a log that shares only a banner with web.log."""
+    return found.may_be_live and found.status.st_size < _LONGEST_BANNER and not is_dated(found.path)
+
+
+def is_doubtful(origin: str, copy: Found) -> bool:
+    """Whether a supposed copy's name could be another log's. If not, it may be appended to."""
+    is_odd = rotated_form(origin, copy.path) and not is_backup_name(origin, copy.path)
+    return bool(is_odd) or _may_be_worker(copy)
 
 
 def _is_being_shredded(found: Found, content: Content) -> bool:
@@ -228,27 +242,32 @@ def _oddly_named(source: Source, spares: Callable[[str], list[Found]]) -> list[F
 
 
 def _may_be_copy(source: Source, found: Found) -> bool:
-    """Whether a file's name shows that it is a copy, or else its times do."""
+    """Whether having a source's bytes makes a file its copy, given its name and its times."""
+    if source.offset - source.start >= _LONGEST_BANNER:
+        return True
     if uncompressed_name(found.path) == uncompressed_name(source.path):
         return True
     if is_backup_name(source.origin, found.path):
         return True
-    if not (source.is_live and is_derived_name(source.origin, found.path)):
+    is_archive = found.path != uncompressed_name(found.path)
+    if not (source.is_live and (is_archive or is_derived_name(source.origin, found.path))):
         return False
     # A copy that was finished before the log was last read to its end has nothing to add.
     earliest_ns = source.live_ns - TICK_NS - _copying_ns(source.size)
-    return found.born_ns > max(earliest_ns, 0) and _was_written_like_copy(source, found)
-
-
-def _was_written_like_copy(source: Source, found: Found) -> bool:
-    """Whether a file was written in one go, and not after the log had begun again."""
-    status, live = found.status, regular_status(source.origin)
-    if found.path != uncompressed_name(found.path):
-        return True  # an archive is made later, and no program logs to one
-    if live and status.st_mtime_ns > live.st_ctime_ns + TICK_NS:
+    if (born_ns := found.born_ns) <= max(earliest_ns, 0):
         return False
-    longest_ns = QUIET_SECONDS * 10**9 + _copying_ns(status.st_size)
-    return not 0 < found.born_ns < status.st_mtime_ns - longest_ns
+    if is_archive:  # it is made later, and no program logs to one
+        return True
+    longest_ns = QUIET_SECONDS * 10**9 + _copying_ns(found.status.st_size)
+    return found.status.st_mtime_ns - born_ns <= longest_ns and not _is_newer_than_log(
+        found, source
+    )
+
+
+def _is_newer_than_log(found: Found, source: Source) -> bool:
+    """Whether a file was written to after the log had begun again."""
+    live = regular_status(source.origin)
+    return live is not None and found.status.st_mtime_ns > live.st_ctime_ns + TICK_NS
 
 
 def _copying_ns(size: int) -> float:
@@ -262,12 +281,11 @@ def _may_be_other_log(source: Source, found: Found) -> bool:
     if source.has_inode_of(found):
         return False
     if source.is_live:
-        return found.may_be_live and not _was_written_like_copy(source, found)
-    if found.may_be_live:
-        return True  # a rotated file is renamed or compressed, but not copied
+        return _may_be_worker(found) and _is_newer_than_log(found, source)
     is_plain = found.path == uncompressed_name(found.path)
     may_be_sibling = source.may_be_live or (found.is_named and is_plain)
-    return may_be_sibling and regular_status(source.origin) is None  # no log to be rotated from
+    has_log = source.live_ns or regular_status(source.origin)  # to have been rotated from
+    return may_be_sibling and not has_log
 
 
 def _has_all(source: Source, found: Found, content: Content) -> bool:

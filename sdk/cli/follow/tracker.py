@@ -22,7 +22,7 @@ from .names import (
     rotated_form,
     uncompressed_name,
 )
-from .rotation import QUIET_SECONDS, Plan, plan_log, quiet_seconds
+from .rotation import QUIET_SECONDS, Plan, is_doubtful, plan_log, quiet_seconds
 from .source import Source, version
 
 #: How long a file that has lost its name is still read after its last change.
@@ -406,7 +406,7 @@ class Tracker:
         if source.is_compressed:
             source.is_copy = False
         elif source.is_live and found.path != source.path:
-            source.is_copy = not source.has_inode_of(found)
+            source.is_copy = is_doubtful(source.origin, found) and not source.has_inode_of(found)
         source.born_ns = found.born_ns
         source.may_be_live &= source.path == found.path
         source.path, source.inode, source.seen = found.path, found.inode, None

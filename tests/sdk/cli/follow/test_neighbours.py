@@ -247,11 +247,10 @@ def test_a_worker_with_the_banner_of_a_log_that_has_no_number(log, data, age, is
     assert values(data) == [b"boot", b"one", b"boot"]
 
 
-@pytest.mark.parametrize("name", ["app.2.log", "app.log.2"])
-def test_a_named_file_that_was_taken_for_a_copy_is_sent_whole_once_it_grows(log, data, name):
+def test_a_named_file_that_was_taken_for_a_copy_is_sent_whole_once_it_grows(log, data):
     append(log, [b"boot"])
     run_once(data, files := log.with_name("*"))
-    append(worker := log.with_name(name), [b"boot"])
+    append(worker := log.with_name("app.2.log"), [b"boot"])
     log.write_bytes(b"")
     run_once(data, files)
     append(worker, [b"two"])
@@ -270,3 +269,45 @@ def test_a_copy_under_a_workers_name_is_not_sent_if_the_log_is_then_truncated(lo
         age(10)
         catch_up()
     assert values(data) == numbered(0, 7)
+
+
+@pytest.mark.usefixtures("birth_times")
+def test_a_new_archive_with_a_word_in_its_name_is_read(log, data):
+    append(log, numbered(0, 2))
+    run_once(data, log)
+    append(log, numbered(2, 4))
+    compress(log.rename(log.with_name("app-web1-2026-Dec-01.log")))
+    append(log, numbered(4, 6))
+    run_once(data, log)
+    assert values(data) == numbered(0, 6)
+
+
+def test_more_than_a_banner_shows_a_copy_under_any_name(log, data):
+    append(copy := log.with_name("app-monday.log"), [b"last week"])
+    append(log, numbered(0, 2000))
+    run_once(data, log)
+    append(log, numbered(2000, 2002))
+    shutil.copyfile(log, copy)
+    log.write_bytes(b"")
+    run_once(data, log)
+    assert values(data) == numbered(0, 2002)
+
+
+def test_a_dated_copy_is_not_sent_however_long_the_log_goes_on(log, data, age):
+    append(log, numbered(0, 2))
+    with following(data, log.with_name("*.log")) as catch_up:
+        shutil.copyfile(log, log.with_name("app-2026-01-31.log"))
+        age(10)
+        catch_up()
+    assert values(data) == numbered(0, 2)
+
+
+def test_a_rotated_file_is_found_in_a_copy_of_itself_while_there_is_no_log(log, data):
+    append(log, numbered(0, 2))
+    with following(data, log.with_name("*.log")) as catch_up:
+        staged = log.rename(log.with_name("app.log.tmp"))
+        catch_up()
+        shutil.copyfile(staged, log.with_name("app.1.log"))
+        staged.unlink()
+        catch_up()
+    assert values(data) == numbered(0, 2)
