@@ -1,15 +1,27 @@
 """The connections to a cluster's name servers and brokers, and the loop that runs them."""
 
+import time
 from collections.abc import Callable, Iterable
 
 from ...accumulator.events import Event
 from ..base import Probe, connection_metrics
 from ..net.address import Address
+from ..net.channel import Broken
 from ..net.poller import Poller
 from .name_servers import NameServerClient
-from .probing import start_probe
-from .remoting import Command, Connection, receive_all, send_all
+from .probing import PING, start_probe
+from .remoting import Call, Command, Connection, receive_all, send_all
 from .settings import Settings
+
+
+class _LastPing(Call):
+    is_over = False
+
+    def on_response(self, response: Command | None) -> None:
+        self.is_over = True
+
+    def on_failure(self, error: Broken, sent: bool) -> None:
+        self.is_over = True
 
 
 class Client:
@@ -62,6 +74,17 @@ class Client:
         open_now = sum(connection.is_counted for connection in connections)
         opened = sum(connection.opened for connection in connections)
         return connection_metrics(min(open_now, opened), opened)
+
+    def wait_until_read(self, seconds: float) -> None:
+        """Wait for each broker to answer a ping, which it reads after our one-way requests."""
+        pings = {each: _LastPing(PING) for each in self._brokers.values() if each.is_open()}
+        for connection, ping in pings.items():
+            connection.enqueue(ping)
+        deadline = time.monotonic() + seconds
+        while not all(ping.is_over for ping in pings.values()):
+            if (now := time.monotonic()) >= deadline:
+                return
+            self.poll(now, deadline)
 
     def close(self) -> None:
         self.poller.close()  # first, or a forked child would unregister its parent's sockets

@@ -12,6 +12,7 @@ from .remoting import Call, Command, Connection, RequestCode, ResponseCode
 
 # A broker checks the signature of any request. This one names no group, so it changes nothing.
 _EMPTY_HEARTBEAT = {"clientID": "forebay", "producerDataSet": [], "consumerDataSet": []}
+PING = RequestCode.HEART_BEAT, b"", json.dumps(_EMPTY_HEARTBEAT).encode()
 
 
 def start_probe(
@@ -39,7 +40,7 @@ class _Ping(Call):
         connection: Connection,
         failures: dict[str, tuple[str, bool] | None],
     ) -> None:
-        super().__init__((RequestCode.HEART_BEAT, b"", json.dumps(_EMPTY_HEARTBEAT).encode()))
+        super().__init__(PING)
         self._probe = probe
         self._broker = broker
         self._address = connection.address

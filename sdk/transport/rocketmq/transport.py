@@ -17,6 +17,8 @@ from .sending import BatchSender
 from .settings import settings_from
 from .transactions import EndQueue, EndSender, TransactionChecker
 
+_LONGEST_WAIT_AT_CLOSE = 2.0
+
 
 class RocketMQTransport(Transport):
     def __init__(self, addresses: Sequence[tuple[str, int]], config: Config) -> None:
@@ -84,7 +86,12 @@ class RocketMQTransport(Transport):
         self._end_queue.close()
         if self._checker:
             self._checker.close()
-        self._client.close()
+        try:
+            # A TLS session ticket that reaches a closed socket resets it, and unread records go.
+            if self._settings.one_way and self._settings.start_tls:
+                self._client.wait_until_read(_LONGEST_WAIT_AT_CLOSE)
+        finally:
+            self._client.close()
 
     def abandon(self) -> None:
         self._end_queue.abandon()

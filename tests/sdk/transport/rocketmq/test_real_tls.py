@@ -41,6 +41,15 @@ def test_every_kind_of_send_arrives(secure, mutual, eventually, tmp_path):
     assert [m["id"] for m in found[:4]] == [receipt.message_id for receipt in receipts]
 
 
+def test_one_way_records_arrive_though_their_producer_closes_at_once(secure, mutual, eventually):
+    secure.create_topic("one-way", queues=1)
+    for number in range(20):
+        with Producer(secure.target, acks=0, **mutual) as producer:
+            producer.send("one-way", b"%d" % number)
+    found = eventually(lambda: len(read := secure.read("one-way")) >= 20 and read, pause=0.2)
+    assert sorted(int(message["body"]) for message in found) == list(range(20))
+
+
 def refusal(target, timeout, **options):
     with Producer(target, **options) as producer, pytest.raises(ProducerError) as caught:
         producer.check_connection(timeout)

@@ -43,6 +43,17 @@ def test_a_new_topic_and_large_messages_go_over_tls(secure, mutual, eventually, 
     assert [message.body for message in secure.read("new")] == values
 
 
+def test_a_one_way_producer_closes_only_after_a_request_that_has_an_answer(
+    secure, mutual, eventually
+):
+    secure.create_topic("one", brokers=["a"])
+    with Producer(secure.target, acks=0, **mutual) as producer:
+        producer.send("one", bytes(300_000))
+    requests = secure.brokers["a"].requests
+    eventually(lambda: len(requests) == 2)
+    assert [request.code for request in requests] == [310, 34]  # a send, and a heartbeat
+
+
 def test_an_untrusted_name_server_fails_the_send_at_once(secure, mutual, certificates):
     error = error_of(secure.target, **mutual | {"ssl_cafile": certificates / "other.crt"})
     assert "name server" in error and "untrusted TLS certificate" in error
