@@ -22,7 +22,7 @@ from ..transport.spool.refusals import Refusals
 from ..transport.spool.service import ForwardingService
 from ..transport.spool.upstream import Upstream
 from ..transport.spool.upstreams import make_upstream
-from ..transport.targets import parse_addresses
+from ..transport.targets import CLUSTER_SCHEMES, parse_addresses
 from .flag_types import NoStoreError, connection_options, open_directory, resolve_options
 from .output import counted, printable, progress_bar, warn
 
@@ -64,7 +64,7 @@ def forward(
     of them: then it is placed by its key. A later run to the same cluster resumes where this one
     stops. A spool deletes what has been forwarded; any other store keeps it.
     """
-    if not target.startswith(("kafka://", "rocketmq://")):
+    if not target.startswith(CLUSTER_SCHEMES):
         raise click.UsageError("TARGET must be kafka://host:port or rocketmq://host:port")
     settled, config = configure(target, resolve_options(**given))
     target = str(settled)  # a bare kafka:// gets its brokers from --config

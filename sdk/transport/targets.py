@@ -20,7 +20,7 @@ from .base import SharedTarget, Transport
 Target = str | os.PathLike[str] | SharedTarget
 
 _FORMS = "a directory, commitlog:PATH, kafka://host:port or rocketmq://host:port"
-_CLUSTERS = "kafka://", "rocketmq://"
+CLUSTER_SCHEMES = "kafka://", "rocketmq://"
 _ADDRESS = re.compile(r"(?:\[([0-9A-Fa-f:.]+)\]|([\w.-]+)):([0-9]{1,5})")
 
 
@@ -59,7 +59,7 @@ def absolute(target: Target) -> Target:
     """Spell a valid target so that it means the same after a chdir."""
     if isinstance(target, os.PathLike):
         return _directory(os.fsdecode(target))
-    if not isinstance(target, str) or target.startswith(_CLUSTERS):
+    if not isinstance(target, str) or target.startswith(CLUSTER_SCHEMES):
         return target
     path = target.removeprefix("commitlog:")
     return target.removesuffix(path) + _directory(path)
@@ -109,7 +109,7 @@ def _without_files(config: Config) -> Config:
 
 
 def _spool_opener(target: object, path: str, config: Config) -> Callable[[], Transport]:
-    if not (isinstance(target, str) and target.startswith(_CLUSTERS)):
+    if not (isinstance(target, str) and target.startswith(CLUSTER_SCHEMES)):
         problem = isinstance(target, str | os.PathLike) and explain_address(os.fsdecode(target))
         hint = f". This one {problem}" if problem and "://" in problem else ""
         raise InvalidValueError(f"spool needs a kafka:// or rocketmq:// target{hint}")

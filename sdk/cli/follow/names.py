@@ -52,10 +52,15 @@ class Found(NamedTuple):
         return birth_ns(self.path, self.status)
 
     @property
+    def is_archive(self) -> bool:
+        """Whether its name ends as a compressed file's does."""
+        return self.path != uncompressed_name(self.path)
+
+    @property
     def may_be_live(self) -> bool:
         """Whether its name may be a rotated one or a log's own, as web.1.log under `*.log`."""
-        is_plain = self.path == uncompressed_name(self.path)
-        return self.is_named and self.path != self.origin and is_plain and _is_infixed(self.path)
+        looks_rotated = self.path != self.origin and _is_infixed(self.path)
+        return self.is_named and looks_rotated and not self.is_archive
 
 
 def absolute_pattern(text: str) -> str:

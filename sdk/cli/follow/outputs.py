@@ -33,7 +33,7 @@ from ...errors import ProducerError, WaitTimeoutError
 from ...producer import Producer
 from ...record import Ack, Delay, Half, Message
 from ...transport.base import Transport
-from ...transport.targets import Target, parse_addresses, transport_opener
+from ...transport.targets import CLUSTER_SCHEMES, Target, parse_addresses, transport_opener
 from ..output import warn
 from .positions import Positions
 
@@ -47,7 +47,7 @@ _SECONDS_BEFORE_WARNING = 10.0
 
 def is_direct(target: str, options: dict[str, Any]) -> bool:
     """Whether records go straight to a cluster, with no directory on the way."""
-    return options.get("spool") is None and target.startswith(("kafka://", "rocketmq://"))
+    return options.get("spool") is None and target.startswith(CLUSTER_SCHEMES)
 
 
 def default_position_dir() -> str:

@@ -121,8 +121,7 @@ def _fingerprint(plan: Plan, unknown: Sequence[Found]) -> dict[Found, Source]:
     for found in unknown:
         source, problem = None, None
         try:
-            is_packed = found.path != uncompressed_name(found.path)
-            if found.status.st_size >= (_SHORTEST_ARCHIVE if is_packed else 1):
+            if found.status.st_size >= (_SHORTEST_ARCHIVE if found.is_archive else 1):
                 with Content(found.path, found.inode) as content:
                     source, problem = Source.at_start(found, content), content.problem
                     if found.path != found.origin and _is_being_shredded(found, content):
@@ -249,19 +248,17 @@ def _may_be_copy(source: Source, found: Found) -> bool:
         return True
     if is_backup_name(source.origin, found.path):
         return True
-    is_archive = found.path != uncompressed_name(found.path)
-    if not (source.is_live and (is_archive or is_derived_name(source.origin, found.path))):
+    if not (source.is_live and (found.is_archive or is_derived_name(source.origin, found.path))):
         return False
     # A copy that was finished before the log was last read to its end has nothing to add.
     earliest_ns = source.live_ns - TICK_NS - _copying_ns(source.size)
     if (born_ns := found.born_ns) <= max(earliest_ns, 0):
         return False
-    if is_archive:  # it is made later, and no program logs to one
+    if found.is_archive:  # it is made later, and no program logs to one
         return True
     longest_ns = QUIET_SECONDS * 10**9 + _copying_ns(found.status.st_size)
-    return found.status.st_mtime_ns - born_ns <= longest_ns and not _is_newer_than_log(
-        found, source
-    )
+    was_written_in_one_go = found.status.st_mtime_ns - born_ns <= longest_ns
+    return was_written_in_one_go and not _is_newer_than_log(found, source)
 
 
 def _is_newer_than_log(found: Found, source: Source) -> bool:
@@ -282,8 +279,7 @@ def _may_be_other_log(source: Source, found: Found) -> bool:
         return False
     if source.is_live:
         return _may_be_worker(found) and _is_newer_than_log(found, source)
-    is_plain = found.path == uncompressed_name(found.path)
-    may_be_sibling = source.may_be_live or (found.is_named and is_plain)
+    may_be_sibling = source.may_be_live or (found.is_named and not found.is_archive)
     has_log = source.live_ns or regular_status(source.origin)  # to have been rotated from
     return may_be_sibling and not has_log
 
